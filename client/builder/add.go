@@ -17,8 +17,12 @@ func checkSources(command instructions.Command) error {
 			return errors.New("COPY takes no URL: use ADD")
 		}
 	case *instructions.AddCommand:
-		if slices.ContainsFunc(c.SourcePaths, gitSource.MatchString) {
-			return errors.New("ADD from a Git repository is not supported: use RUN git clone, or ADD --unpack of an archive's URL")
+		for _, source := range c.SourcePaths {
+			if gitSource.MatchString(source) {
+				if err := checkRepository(source); err != nil {
+					return err
+				}
+			}
 		}
 	}
 	return nil
@@ -54,24 +58,33 @@ func (s *dockerStage) add(ctx context.Context, c *instructions.AddCommand) error
 		return errors.New("ADD --checksum needs one source, which is a URL")
 	}
 	how := Copy{Destination: c.DestPath, Owner: c.Chown, Mode: c.Chmod, Exclude: c.ExcludePatterns}
-	for sources := c.SourcePaths; len(sources) > 0; sources = sources[len(how.Patterns):] {
-		// A step takes one URL, or all the local files up to the next.
+	// A step takes one URL, or all the local files up to the next.
+	for sources := c.SourcePaths; len(sources) > 0; {
 		from, count := s.build.Context, slices.IndexFunc(sources, isURL)
-		if how.Extract = valueOr(c.Unpack, count != 0); count < 0 {
+		if count < 0 {
 			count = len(sources)
-		} else if count == 0 {
-			remote, err := s.b.newDownload(sources[0], c.Checksum)
+		}
+		how.Patterns, how.Extract = sources[:count], valueOr(c.Unpack, count > 0)
+		if count == 0 {
+			remote, err := s.remote(sources[0], c)
 			if err != nil {
 				return err
 			}
-			from, count = remote, 1
+			from, how.Patterns = remote, []string{remote.name}
 		}
-		how.Patterns = sources[:count]
 		if err := s.Copy(ctx, from, how); err != nil {
 			return err
 		}
+		sources = sources[len(how.Patterns):]
 	}
 	return s.copyDocuments(ctx, c.SourceContents, how)
+}
+
+func (s *dockerStage) remote(address string, c *instructions.AddCommand) (*download, error) {
+	if gitSource.MatchString(address) {
+		return s.b.newClone(address, c.Checksum, valueOr(c.KeepGitDir, false))
+	}
+	return s.b.newDownload(address, c.Checksum)
 }
 
 func (s *dockerStage) copyDocuments(ctx context.Context, documents []instructions.SourceContent, how Copy) error {

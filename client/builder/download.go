@@ -2,6 +2,7 @@ package builder
 
 import (
 	"archive/tar"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
@@ -15,26 +16,30 @@ import (
 	"github.com/coppice/coppice/internal/templatename"
 )
 
-var (
-	checksumForm = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
-	// gitSource matches the addresses that BuildKit would clone.
-	gitSource = regexp.MustCompile(`^(git://|ssh://|[\w.-]+@[\w.-]+:|https?://[^?#]*\.git([?#]|$))`)
-)
+var checksumForm = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
 
 func isURL(source string) bool {
 	return strings.HasPrefix(source, "http://") || strings.HasPrefix(source, "https://")
 }
 
-// download is the file at a URL, as a Source. A sandbox fetches it, so the request goes through the
-// gateway. That sandbox is one of the built-in template, which trusts the public authorities.
+// download is what a URL names, as a Source. A sandbox fetches it, so the requests go through the
+// gateway. That sandbox is one of the built-in template, which has git and trusts the public authorities.
 type download struct {
-	b         *Builder
-	url, name string
-	// digest is the expected one until the file has been fetched to path.
-	digest, path string
+	b    *Builder
+	name string
+	// get saves it at a path, and returns its checksum.
+	get func(ctx context.Context, in *Stage, path string) (string, error)
+	// part is the directory of it that is wanted, if not all.
+	part string
+	// inputs are what else than the checksum decides its files.
+	inputs []any
+	// checksum is the expected one or its beginning, if any. Otherwise fetch sets it.
+	checksum string
+	// path is set once it has been fetched.
+	path string
 }
 
-// newDownload takes an optional checksum.
+// newDownload describes a file, with an optional checksum.
 func (b *Builder) newDownload(address, checksum string) (*download, error) {
 	parsed, err := url.Parse(address)
 	if err != nil {
@@ -47,7 +52,10 @@ func (b *Builder) newDownload(address, checksum string) (*download, error) {
 	if name == "/" {
 		name = "__unnamed__"
 	}
-	return &download{b: b, name: name, url: address, digest: checksum}, nil
+	return &download{b: b, name: name, checksum: checksum, get: func(ctx context.Context, in *Stage, path string) (string, error) {
+		sum, err := in.runTask(ctx, buildtask.Task{Download: &buildtask.Download{URL: address, Path: path}})
+		return "sha256:" + sum, err
+	}}, nil
 }
 
 func (d *download) fetch(ctx context.Context) (err error) {
@@ -62,24 +70,23 @@ func (d *download) fetch(ctx context.Context) (err error) {
 	if err := d.b.downloader.start(ctx); err != nil {
 		return err
 	}
-	d.path = "/downloads/" + rand.Text()
-	sum, err := d.b.downloader.runTask(ctx, buildtask.Task{Download: &buildtask.Download{URL: d.url, Path: d.path}})
+	saved := "/downloads/" + rand.Text()
+	sum, err := d.get(ctx, d.b.downloader, saved)
 	if err != nil {
-		return fmt.Errorf("download %q, which --allow must permit: %w", d.name, err)
+		return fmt.Errorf("download %q: %w", d.name, err)
+	} else if !strings.HasPrefix(sum, d.checksum) {
+		return fmt.Errorf("the checksum of %q is %s, and not %s", d.name, sum, d.checksum)
 	}
-	if sum = "sha256:" + sum; d.digest != "" && d.digest != sum {
-		return fmt.Errorf("the checksum of %q is %s, and not %s", d.name, sum, d.digest)
-	}
-	d.digest = sum
+	d.path, d.checksum = path.Join(saved, path.Join("/", d.part)), cmp.Or(d.checksum, sum)
 	return nil
 }
 
-// Key fetches the file, unless a checksum says what it holds.
+// Key fetches the files, unless a checksum says what they are.
 func (d *download) Key(ctx context.Context, _ string, _ Filter) (_ string, err error) {
-	if d.digest == "" {
+	if d.checksum == "" {
 		err = d.fetch(ctx)
 	}
-	return cacheKey("download", d.name, d.digest), err
+	return cacheKey("download", d.name, d.part, d.inputs, d.checksum), err
 }
 
 func (d *download) Match(ctx context.Context, _ string) ([]string, error) {
@@ -90,6 +97,6 @@ func (d *download) Describe(ctx context.Context, _ string) (*tar.Header, error) 
 	return d.b.downloader.Describe(ctx, d.path)
 }
 
-func (d *download) Pack(ctx context.Context, w io.Writer, _ string, _ Filter) error {
-	return d.b.downloader.Pack(ctx, w, d.path, Filter{})
+func (d *download) Pack(ctx context.Context, w io.Writer, _ string, filter Filter) error {
+	return d.b.downloader.Pack(ctx, w, d.path, filter)
 }

@@ -43,6 +43,8 @@ type mount struct {
 	Mode     uint32
 }
 
+func (m mount) onDisk() bool { return m.from != nil || m.Cache != "" }
+
 func (m mount) selection() selection { return selection{pattern: literal(m.Path), required: true} }
 
 // mountDir is the directory on the session's disk for the files of a step's mount.
@@ -59,7 +61,7 @@ func (s *Stage) mount(ctx context.Context, mounts []mount, env map[string]string
 			if m.Variable != "" {
 				env[m.Variable] = next.File.Content
 			}
-		} else if m.from != nil || m.Cache != "" {
+		} else if m.onDisk() {
 			next.Source = path.Join(mountDir(i), mountedName)
 			if err := s.fill(ctx, mountDir(i), m); err != nil {
 				return err
@@ -126,6 +128,16 @@ func (s *Stage) unmount(ctx context.Context, mounts []mount) error {
 			if err := s.storeCache(ctx, m.Cache, mountDir(i)); err != nil {
 				s.b.logf("  (the cache at %s was not kept: %s)", m.Target, status.Convert(err).Message())
 			}
+		}
+	}
+	if slices.ContainsFunc(mounts, mount.onDisk) {
+		// A cached step has the disk's free blocks too. The snapshot flushes the zeros, which the
+		// removal would otherwise drop.
+		if _, err := s.runTask(ctx, buildtask.Task{Erase: true}); err != nil {
+			return err
+		}
+		if _, err := s.snapshot(ctx); err != nil {
+			return err
 		}
 	}
 	_, err := s.b.Client.Files.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Session: s.session, Location: client.Locate(buildtask.MountDir, root), Recursive: true})

@@ -53,6 +53,9 @@ func (s *Stage) lookUp(ctx context.Context, owner string) (uid, gid int, _ error
 			return 0, 0, err
 		}
 	}
+	// Root needs no entry.
+	files[0].WriteString("\nroot:x:0:0:::\n")
+	files[1].WriteString("\nroot:x:0:\n")
 	found, err := user.GetExecUser(owner, nil, &files[0], &files[1])
 	if err != nil {
 		return 0, 0, fmt.Errorf("the owner %q: %w", owner, err)

@@ -137,15 +137,21 @@ func (s *Stage) step(ctx context.Context, change func() error, inputs ...any) er
 	if err := change(); err != nil {
 		return err
 	}
-	taken, err := s.b.Client.Snapshots.CreateSnapshot(ctx, &coppicev1.CreateSnapshotRequest{Session: s.session, Kind: coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK})
+	taken, err := s.snapshot(ctx)
 	if err != nil {
 		return err
 	}
 	kept, err := s.b.Client.Templates.CreateTemplate(ctx, &coppicev1.CreateTemplateRequest{
-		Spec: s.cacheSpec(CachePrefix + key), Session: s.session, Snapshot: taken.GetSnapshot().GetId(), PreviousTemplate: s.template,
+		Spec: s.cacheSpec(CachePrefix + key), Session: s.session, Snapshot: taken, PreviousTemplate: s.template,
 	})
 	s.key, s.template, s.builtIn, s.image, s.changed = key, kept.GetTemplate().GetDigest(), false, nil, true
 	return err
+}
+
+// snapshot returns the id of a new snapshot of the session's disk.
+func (s *Stage) snapshot(ctx context.Context) (string, error) {
+	taken, err := s.b.Client.Snapshots.CreateSnapshot(ctx, &coppicev1.CreateSnapshotRequest{Session: s.session, Kind: coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK})
+	return taken.GetSnapshot().GetId(), err
 }
 
 // settle leaves the stage's files, with a working directory, in a template of the organisation's own.

@@ -1,10 +1,10 @@
 package builder
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"strings"
 
 	"github.com/coppice/coppice/client"
@@ -12,14 +12,24 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// maxTaskOutput is how much is kept of what a task prints, since a step may have tampered with it.
-const maxTaskOutput = 8 << 10
+// maxOutput is how much is kept of what the builder's own commands print, since the guest may print anything.
+const maxOutput = 8 << 10
 
-type taskOutput struct{ text []byte }
+type limitedOutput []byte
 
-func (o *taskOutput) Write(p []byte) (int, error) {
-	o.text = append(o.text, p[:min(len(p), maxTaskOutput-len(o.text))]...)
+func (o *limitedOutput) Write(p []byte) (int, error) {
+	*o = append(*o, p[:min(len(p), maxOutput-len(*o))]...)
 	return len(p), nil
+}
+
+// output runs a command of the builder's own, as root. If that fails, the error is what it has said.
+func (s *Stage) output(ctx context.Context, args ...string) (string, error) {
+	var stdout, stderr limitedOutput
+	result, err := s.b.Client.Run(ctx, s.session, &coppicev1.Command{Args: args, User: root, Cwd: "/"}, client.Streams{Stdout: &stdout, Stderr: &stderr})
+	if said := strings.TrimSpace(string(stderr)); result.Exit.GetCode() != 0 && said != "" {
+		return "", errors.New(said)
+	}
+	return strings.TrimSpace(string(stdout)), cmp.Or(err, exitError(result.Exit))
 }
 
 // runTask has the guest daemon's program do a task in the stage's session, and returns its output.
@@ -28,17 +38,9 @@ func (s *Stage) runTask(ctx context.Context, task buildtask.Task) (string, error
 	if err != nil {
 		return "", err
 	}
-	var output taskOutput
-	command := &coppicev1.Command{Args: []string{buildtask.Program, "--" + buildtask.Flag, string(encoded)}, User: root, Cwd: "/"}
-	result, err := s.b.Client.Run(ctx, s.session, command, client.Streams{Stdout: &output, Stderr: &output})
-	switch said := strings.TrimSpace(string(output.text)); {
-	case err != nil || result.Exit.GetCode() == 0:
-		return said, err
-	case strings.HasPrefix(said, "flag provided but not defined"):
+	output, err := s.output(ctx, buildtask.Program, "--"+buildtask.Flag, string(encoded))
+	if err != nil && strings.HasPrefix(err.Error(), "flag provided but not defined") {
 		return "", errors.New("the node is of an earlier release, which cannot mount or download for a build: upgrade it")
-	case said == "":
-		return "", fmt.Errorf("%s ended with code %d", buildtask.Program, result.Exit.GetCode())
-	default:
-		return "", errors.New(said)
 	}
+	return output, err
 }

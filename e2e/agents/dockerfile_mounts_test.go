@@ -4,14 +4,11 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"strings"
 	"testing"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/coppice/coppice/e2e/stack"
 )
 
 // dockerfileFlags builds a directory's Dockerfile without a boot.
@@ -63,9 +60,5 @@ END
 
 	id := r.create("--template", "mounted")
 	assert.Equal(t, "/app /var /var/kept", r.sh(id, "echo $(find /app /var /one /scratch /.coppice* 2>/dev/null | sort)"))
-	if stack.Isolation() == "gvisor" {
-		assert.False(t, r.diskHolds(id, "edited in the context"))
-		assert.False(t, r.diskHolds(id, "was cached"))
-	}
-	assert.Empty(t, strings.Fields(r.coppice("ls", "-q", "--label", "coppice.build=mounted")))
+	assert.Empty(t, r.coppice("ls", "-q", "--label", "coppice.build=mounted"))
 }

@@ -18,6 +18,8 @@ type Task struct {
 	Mount []Mount `json:"mount,omitempty"`
 	// Unmount undoes Mount, and removes the mount points that it made.
 	Unmount bool `json:"unmount,omitempty"`
+	// Erase overwrites the files under MountDir with zeros.
+	Erase bool `json:"erase,omitempty"`
 	// Download is fetched, and its SHA-256 is printed in hexadecimal.
 	Download *Download `json:"download,omitempty"`
 }

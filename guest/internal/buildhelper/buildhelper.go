@@ -32,6 +32,8 @@ func run(text string) error {
 		return mountAll(task.Mount)
 	case task.Unmount:
 		return unmountAll()
+	case task.Erase:
+		return erase(buildtask.MountDir)
 	case task.Download != nil:
 		return download(*task.Download)
 	default:
