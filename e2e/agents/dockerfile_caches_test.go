@@ -56,8 +56,14 @@ func TestACachedStepHoldsNothingOfItsMounts(t *testing.T) {
 	dir := write(t, map[string]string{"bound": strings.Repeat("a bound file ", 1000), "Dockerfile": `FROM template://erasing AS seed
 RUN mkdir /seed && echo seeded >/seed/note && ln -s /not/there /link
 FROM seed
-RUN --mount=target=/link/context --mount=type=cache,from=seed,source=/seed,target=/cache \
-    echo said: $(cat /cache/note) $(ls /not/there/context) && echo a cached file >/cache/new && echo a kept file >/erased-mounts && busybox sync /cache/new /link/context/bound
+RUN --mount=target=/link/context,rw --mount=type=cache,from=seed,source=/seed,target=/cache <<END
+set -e
+echo said: $(cat /cache/note) $(ls /not/there/context)
+busybox yes a cached file | busybox head -c 100000 >/cache/0
+for i in $(busybox seq 400); do cat /cache/0 >/cache/$i; cat /bin/busybox | busybox head -c 5000 >/between-$i; busybox sync /cache/$i /between-$i; done
+busybox dd if=/dev/null of=/link/context/bound conv=notrunc,fsync
+echo a kept file >/erased-mounts
+END
 `})
 	assert.Equal(t, []string{"seeded Dockerfile bound"}, said(r.build("erased", dockerfileFlags(dir, "--disk", "272MiB")...)))
 	// No other test has a disk of this size.
