@@ -45,7 +45,7 @@ func TestFrameworkPydanticAI(t *testing.T) {
 }
 
 func TestFrameworkInspect(t *testing.T) {
-	newRig(t).pytestTwice("test_inspect.py", `\d+ passed, 14 xfailed`)
+	newRig(t).pytestTwice("test_inspect.py", "82 passed, 18 xfailed")
 }
 
 // serveDebian serves the image that a task of Harbor's names. Harbor cannot log in to a registry.

@@ -14,6 +14,8 @@ FAIL_ON_E2B = {
     "test_exec_as_nonexistent_user": "the provider does not catch E2B's error for an unknown user",
     "test_exec_large_command": "the provider passes the command as one argument, which Linux limits",
 }
+# The provider's file methods do not take the argument `user`.
+CANNOT_RUN = {"test_read_file_as_user", "test_write_file_as_user"}
 
 pytestmark = pytest.mark.anyio
 
@@ -27,6 +29,8 @@ def anyio_backend():
 async def sandbox_env(request, tmp_path):
     if reason := FAIL_ON_E2B.get(request.node.originalname):
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    if request.node.originalname in CANNOT_RUN:
+        request.applymarker(pytest.mark.xfail(raises=TypeError, strict=True))
     config = request.param and str(tmp_path / request.param)
     (tmp_path / "Dockerfile").write_text("FROM e2bdev/base\nWORKDIR /work\n")
     await E2BSandboxEnvironment.task_init("self-check", config)
