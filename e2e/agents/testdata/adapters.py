@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from e2b import AsyncSandbox, AuthenticationException, FilesystemEventType, InvalidArgumentException, Sandbox, SandboxException, Template
+from e2b import AsyncSandbox, AuthenticationException, BuildException, FilesystemEventType, InvalidArgumentException, Sandbox, SandboxException, Template
 
 
 def refused(kind, words, call, *args, **kwargs):
@@ -37,6 +37,7 @@ refused(SandboxException, "is a directory", box.files.write, "/tmp", "")
 refused(SandboxException, "is a directory", box.files.write, "new/", "")
 refused(InvalidArgumentException, "cwd '/gone' does not exist", box.commands.run, "true", cwd="/gone")
 refused(AuthenticationException, "invalid username: 'ghost'", box.commands.run, "true", user="ghost")
+refused(BuildException, "invalid username: 'ghost'", Template.build, Template().from_base_image().run_cmd("true", user="ghost"), "ghost")
 refused(SandboxException, "404: template 'never-built' not found", Sandbox.create, "never-built")
 
 box.files.make_dir("watched")

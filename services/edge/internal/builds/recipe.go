@@ -14,6 +14,8 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/coppice/coppice/client"
@@ -21,6 +23,7 @@ import (
 	"github.com/coppice/coppice/internal/baseimage"
 	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/edge/internal/reply"
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
 
@@ -134,7 +137,7 @@ func (b *Build) runStep(ctx context.Context, stage *builder.Stage, step Step) er
 	case "RUN":
 		defer func(user string) { stage.User = user }(stage.User)
 		stage.User = cmp.Or(args[1], stage.User)
-		return stage.Run(ctx, bash(cmp.Or(args[0], ":")), nil)
+		return runError(args[0], stage.Run(ctx, bash(cmp.Or(args[0], ":")), nil))
 	case "COPY", "ADD":
 		return b.all.unpack(FilesName(b.owner, step.FilesHash), func(dir string) error {
 			files, err := builder.OpenContext(dir)
@@ -167,4 +170,16 @@ func (b *Build) runStep(ctx context.Context, stage *builder.Stage, step Step) er
 		return fmt.Errorf("a step of the type %q is not supported", step.Type)
 	}
 	return nil
+}
+
+// runError describes a RUN step's failure in E2B's words.
+func runError(script string, err error) error {
+	if err == nil {
+		return nil
+	}
+	cause := status.Convert(reply.FromGuest(err))
+	if cause.Code() == codes.Unauthenticated {
+		return fmt.Errorf("failed to run command '%.200s': command failed: unauthenticated: %s", script, cause.Message())
+	}
+	return fmt.Errorf("failed to run command '%.200s': %s", script, cause.Message())
 }
