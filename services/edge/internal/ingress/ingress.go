@@ -148,7 +148,11 @@ func replyError(w http.ResponseWriter, id string, err error) {
 	case codes.Unauthenticated, codes.PermissionDenied, codes.InvalidArgument, codes.ResourceExhausted:
 		reply.Error(w, err)
 	case codes.NotFound:
-		reply.Unreachable(w, id, sandbox.NotFound+", or the port is private: send an API key in the header "+keyHeader+", or make it public")
+		// E2B's clients compare the whole message.
+		reply.JSON(w, http.StatusBadGateway, reply.Problem{
+			Code: http.StatusBadGateway, Message: sandbox.NotFound, SandboxID: id,
+			Advice: "if the port is private, send an API key in the header " + keyHeader + ", or make it public",
+		})
 	default:
 		reply.Unreachable(w, id, status.Convert(err).Message())
 	}

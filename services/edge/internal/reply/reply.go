@@ -28,6 +28,7 @@ type Problem struct {
 	Code      int    `json:"code"`
 	Message   string `json:"message"`
 	SandboxID string `json:"sandboxId,omitempty"`
+	Advice    string `json:"advice,omitempty"`
 }
 
 // Of converts an error of the public API to a Problem.
