@@ -7,6 +7,7 @@ linters:
     - copyloopvar
     - depguard
     - errorlint
+    - forbidigo
     - gocritic
     - misspell
     - nilerr
@@ -16,6 +17,10 @@ linters:
     - unparam
     - usestdlibvars
   settings:
+    forbidigo:
+      forbid:
+        - pattern: \.(ZRangeArgs\w*|ZRangeStore|ZAddGT|ZAddLT|ZMScore|SMIsMember|GetDel|GetEx|LMove|XAutoClaim|XTrimMinID\w*|Expire(NX|XX|GT|LT))$
+          msg: Coppice runs on Redis 6.0, which lacks this
     nolintlint:
       require-explanation: true
       require-specific: true

@@ -56,7 +56,8 @@ func (s *store) List(ctx context.Context, req *storagev1.ListRequest) (*storagev
 	if req.GetPageToken() != "" {
 		start = "(" + req.GetPageToken()
 	}
-	keys, err := s.redis.ZRangeArgs(ctx, redis.ZRangeArgs{Key: index, Start: start, Stop: "(" + req.GetPrefix() + "\xff", ByLex: true, Count: size}).Result()
+	//nolint:staticcheck // Its replacement needs Redis 6.2.
+	keys, err := s.redis.ZRangeByLex(ctx, index, &redis.ZRangeBy{Min: start, Max: "(" + req.GetPrefix() + "\xff", Count: size}).Result()
 	page := &storagev1.ListResponse{}
 	if int64(len(keys)) == size {
 		page.NextPageToken = keys[size-1]

@@ -34,7 +34,10 @@ func (db *DB) CheckLayout(ctx context.Context) error {
 	if err == nil && found != Layout && found != previousLayout {
 		err = fmt.Errorf("the Redis at redis.url has layout %.20q, and this Coppice reads %s: upgrade Coppice", found, Layout)
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return db.CheckVersion(ctx)
 }
 
 // HasPreviousLayout reports whether the database is still marked with the previous layout.

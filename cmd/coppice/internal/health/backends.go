@@ -59,5 +59,5 @@ func RedisRisks(ctx context.Context, s *stack.Stack, conf config.Config) ([]stri
 	if err != nil {
 		return nil, fmt.Errorf("%s: check redis.url and redis.mode", status.Convert(err).Message())
 	}
-	return risks, nil
+	return risks, db.CheckVersion(ctx)
 }

@@ -40,6 +40,9 @@ func hostChecks(s *stack.Stack, conf config.Config) []Check {
 		Check{"programs", func() (string, error) {
 			return prereq.Programs(s.Runs(conf, stack.Redis), s.Runs(conf, stack.Node), buildsImage(s, conf))
 		}},
+		Check{"versions", func() (string, error) {
+			return prereq.Versions(s.Runs(conf, stack.Redis), s.Runs(conf, stack.Node), buildsImage(s, conf))
+		}},
 		Check{"installation", func() (string, error) { return checkInstallation(s, conf) }},
 		Check{"stack", func() (string, error) { return checkState(s) }},
 		Check{"role", func() (string, error) { return checkRole(s, conf) }},

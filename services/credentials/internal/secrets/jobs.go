@@ -59,11 +59,7 @@ func (s *Store) runJobs(ctx context.Context, org string) {
 	var workers errgroup.Group
 	workers.SetLimit(parallelJobs)
 	for {
-		due, err := database.Get(ctx, func() ([]string, error) {
-			return s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
-				Key: database.OrgKey(org, jobsKey), Start: 0, Stop: time.Now().UnixMilli(), ByScore: true, Count: 1000,
-			}).Result()
-		})
+		due, err := s.db.Due(ctx, database.OrgKey(org, jobsKey), time.Now(), 1000)
 		warn(ctx, err, "list jobs", "organisation", org)
 		for _, job := range due {
 			if _, already := started.LoadOrStore(job, true); !already {

@@ -20,7 +20,6 @@ import (
 	"sync"
 
 	"github.com/hashicorp/golang-lru/v2/expirable"
-	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -123,11 +122,7 @@ func (s *Store) readAll(ctx context.Context, org string, addresses []string) (en
 
 // page reads up to size entries that follow the given address. next is empty on the last page.
 func (s *Store) page(ctx context.Context, org, after string, size int) (entries []entry, next string, err error) {
-	addresses, err := database.Get(ctx, func() ([]string, error) {
-		return s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
-			Key: database.OrgKey(org, indexKey), Start: "(" + after, Stop: "+", ByLex: true, Count: int64(size + 1),
-		}).Result()
-	})
+	addresses, err := s.db.After(ctx, database.OrgKey(org, indexKey), after, size+1)
 	if err != nil {
 		return nil, "", err
 	}

@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -137,11 +136,7 @@ func (l *Log) catchUp(ctx context.Context, org string) (state, error) {
 
 // reportSilentWriters appends a gap record for each writer that has sent nothing since the given time.
 func (l *Log) reportSilentWriters(ctx context.Context, org string, before time.Time) error {
-	silent, err := database.Get(ctx, func() ([]redis.Z, error) {
-		return l.db.Redis.ZRangeArgsWithScores(ctx, redis.ZRangeArgs{
-			Key: writersKey(org), ByScore: true, Start: "-inf", Stop: before.UnixMilli(), Count: 100,
-		}).Result()
-	})
+	silent, err := l.db.DueWithScores(ctx, writersKey(org), before, 100)
 	for _, z := range silent {
 		writer, lastSeen := fmt.Sprint(z.Member), time.UnixMilli(int64(z.Score)).UTC()
 		why := fmt.Sprintf("a %s was killed or cut off: it may have had records from after %s", serviceOf(writer), lastSeen.Format(time.RFC3339))

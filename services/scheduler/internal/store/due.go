@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/database"
@@ -41,9 +40,7 @@ func (s *Session) SuspendDue() time.Time {
 
 // DueSessionIDs lists the sessions that have work due before a time.
 func (s *Store) DueSessionIDs(ctx context.Context, org string, before time.Time) ([]string, error) {
-	return database.Get(ctx, func() ([]string, error) {
-		return s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{Key: database.OrgKey(org, "due"), Start: "-inf", Stop: before.UnixMilli(), ByScore: true}).Result()
-	})
+	return s.db.Due(ctx, database.OrgKey(org, "due"), before, 0)
 }
 
 // indexDueTime lists a session in its organisation's queue, under the time of its earliest work.

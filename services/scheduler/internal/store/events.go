@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"regexp"
 
@@ -31,11 +32,11 @@ func (t *Txn) AddEvent(session *Session, event *coppicev1.Event) {
 	t.db.Do("XADD", t.db.Key("events", event.GetSessionId()), "MAXLEN", "~", eventsPerSession, "*", "record", data)
 }
 
-// checkEventsKept fails if next is the oldest event of a stream that has been trimmed, because the
-// caller would then silently miss events.
-func (s *Store) checkEventsKept(ctx context.Context, stream, next string) error {
+// checkEventsKept fails if next is the oldest event of a stream that is long enough to have been
+// trimmed, because the caller would then silently miss events.
+func (s *Store) checkEventsKept(ctx context.Context, stream, next string, kept int64) error {
 	info, err := database.Get(ctx, func() (*redis.XInfoStream, error) { return s.db.Redis.XInfoStream(ctx, stream).Result() })
-	if err == nil && info.EntriesAdded > info.Length && info.FirstEntry.ID == next {
+	if err == nil && info.Length >= kept && info.FirstEntry.ID == next {
 		return status.Error(codes.OutOfRange, "events after that cursor are no longer kept: watch again without it, from the oldest that is")
 	}
 	return err
@@ -44,24 +45,22 @@ func (s *Store) checkEventsKept(ctx context.Context, stream, next string) error 
 // Events returns a batch of the events after a cursor. With an empty id it returns those of all
 // the organisation's sessions.
 func (s *Store) Events(ctx context.Context, org, sessionID, after string) ([]*coppicev1.Event, error) {
-	stream, start := database.OrgKey(org, "events"), "-"
+	stream, kept := database.OrgKey(org, "events"), int64(eventsPerOrganisation)
 	if sessionID != "" {
-		stream = database.OrgKey(org, "events", sessionID)
+		stream, kept = database.OrgKey(org, "events", sessionID), eventsPerSession
 	}
-	if after != "" {
-		if !cursorPattern.MatchString(after) {
-			return nil, status.Error(codes.InvalidArgument, "`after` is not an event's cursor")
-		}
-		start = "(" + after
+	if after != "" && !cursorPattern.MatchString(after) {
+		return nil, status.Error(codes.InvalidArgument, "`after` is not an event's cursor")
 	}
-	var messages []redis.XMessage
-	err := database.Retry(ctx, func() (err error) {
-		messages, err = s.db.Redis.XRangeN(ctx, stream, start, "+", eventBatch).Result()
-		return err
+	// The range includes the cursor's own event, since Redis 6.0 has no other kind.
+	messages, err := database.Get(ctx, func() ([]redis.XMessage, error) {
+		return s.db.Redis.XRangeN(ctx, stream, cmp.Or(after, "-"), "+", eventBatch).Result()
 	})
-	// A trimmed stream always holds more than a batch, so a shorter result needs no check.
-	if after != "" && len(messages) == eventBatch {
-		if err := s.checkEventsKept(ctx, stream, messages[0].ID); err != nil {
+	if len(messages) > 0 && messages[0].ID == after {
+		messages = messages[1:]
+	} else if after != "" && len(messages) == eventBatch {
+		// A trimmed stream always holds more than a batch, so a shorter result needs no check.
+		if err := s.checkEventsKept(ctx, stream, messages[0].ID, kept); err != nil {
 			return nil, err
 		}
 	}

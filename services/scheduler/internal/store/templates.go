@@ -195,9 +195,7 @@ func (s *Store) ListTemplates(ctx context.Context, org string, query *coppicev1.
 
 // DueTemplates reads the templates whose deadline or build lease expires before a time.
 func (s *Store) DueTemplates(ctx context.Context, org string, before time.Time) (map[string]*Template, error) {
-	ids, err := database.Get(ctx, func() ([]string, error) {
-		return s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{Key: database.OrgKey(org, templatesDue), Start: "-inf", Stop: before.UnixMilli(), ByScore: true}).Result()
-	})
+	ids, err := s.db.Due(ctx, database.OrgKey(org, templatesDue), before, 0)
 	if err != nil {
 		return nil, err
 	}

@@ -4,8 +4,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/coppice/coppice/internal/database"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -40,11 +38,7 @@ type Message struct {
 
 // DueMessages returns up to count of the messages whose next attempt is due.
 func (s Store) DueMessages(ctx context.Context, org string, count int) (messages []*Message, _ error) {
-	due, err := database.Get(ctx, func() ([]string, error) {
-		return s.Database().Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
-			Key: database.OrgKey(org, "posts-due"), Start: "-inf", Stop: time.Now().UnixMilli(), ByScore: true, Count: int64(count),
-		}).Result()
-	})
+	due, err := s.Database().Due(ctx, database.OrgKey(org, "posts-due"), time.Now(), count)
 	for _, id := range due {
 		message := &Message{Post: &recordv1.Post{}, ID: id}
 		if message.stored, err = s.Database().Read(ctx, database.OrgKey(org, "posts"), id, message.Post); err != nil {

@@ -123,14 +123,8 @@ func decode(name string, values []any) (_ Policies, err error) {
 }
 
 // Names returns up to count names that sort after a given one.
-func (s *Store) Names(ctx context.Context, org, after string, count int) (names []string, err error) {
-	err = database.Retry(ctx, func() error {
-		names, err = s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
-			Key: database.OrgKey(org, "policy-names"), Start: "(" + after, Stop: "+", ByLex: true, Count: int64(count),
-		}).Result()
-		return err
-	})
-	return names, err
+func (s *Store) Names(ctx context.Context, org, after string, count int) ([]string, error) {
+	return s.db.After(ctx, database.OrgKey(org, "policy-names"), after, count)
 }
 
 // Put writes a policy.

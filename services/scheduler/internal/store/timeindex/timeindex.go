@@ -11,7 +11,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -42,14 +41,8 @@ func Time(member string) time.Time {
 // Before returns up to count members that are older than a page token, newest first. An empty
 // token starts from the newest.
 func Before(ctx context.Context, db *database.DB, index, token string, count int) ([]string, error) {
-	newest := "+"
-	if token != "" {
-		if !memberPattern.MatchString(token) {
-			return nil, status.Error(codes.InvalidArgument, "the page token is not one that a list returned")
-		}
-		newest = "(" + token
+	if token != "" && !memberPattern.MatchString(token) {
+		return nil, status.Error(codes.InvalidArgument, "the page token is not one that a list returned")
 	}
-	return database.Get(ctx, func() ([]string, error) {
-		return db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{Key: index, Start: newest, Stop: "-", ByLex: true, Rev: true, Count: int64(count)}).Result()
-	})
+	return db.Before(ctx, index, token, count)
 }
