@@ -17,9 +17,16 @@ import (
 // runAsInit runs the job, says how that went on the second serial port, and ends
 // the machine.
 func runAsInit() {
-	err := setUp()
+	var j job
+	err := switchToDisk()
 	if err == nil {
-		err = runJob()
+		err = j.load()
+	}
+	if err == nil {
+		err = setUp(j.Shared)
+	}
+	if err == nil {
+		err = j.run()
 	}
 	verdict := passed
 	if err != nil {
@@ -33,7 +40,7 @@ func runAsInit() {
 	log.Print(unix.Reboot(unix.LINUX_REBOOT_CMD_POWER_OFF))
 }
 
-func setUp() error {
+func switchToDisk() error {
 	modules, err := filepath.Glob("/modules/*")
 	for _, path := range modules {
 		err = errors.Join(err, loadModule(path))
@@ -43,9 +50,17 @@ func setUp() error {
 	if err != nil {
 		return err
 	}
-	err = errors.Join(unix.Chdir("/disk"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."))
-	for _, name := range shared {
-		err = errors.Join(err, mount(name, "/"+name, "9p", "trans=virtio,version=9p2000.L,msize=512000,cache=loose,ro"))
+	return errors.Join(unix.Chdir("/disk"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."))
+}
+
+func (j *job) load() error {
+	encoded, err := os.ReadFile(jobFile)
+	return errors.Join(err, json.Unmarshal(encoded, j))
+}
+
+func setUp(shared []string) (err error) {
+	for i, path := range shared {
+		err = errors.Join(err, mount(fmt.Sprint("host", i), path, "9p", "trans=virtio,version=9p2000.L,msize=512000,cache=loose,ro"))
 	}
 	for _, name := range []string{"bin", "sbin", "lib", "lib64"} {
 		err = errors.Join(err, os.Symlink("usr/"+name, "/"+name))
@@ -85,13 +100,8 @@ func mount(source, target, kind, options string) error {
 	return os.NewSyscallError("mount "+target, unix.Mount(source, target, kind, unix.MS_NOATIME, options))
 }
 
-// runJob collects every orphan until the job has ended.
-func runJob() error {
-	var j job
-	encoded, err := os.ReadFile(jobFile)
-	if err = errors.Join(err, json.Unmarshal(encoded, &j)); err != nil {
-		return err
-	}
+// run collects every orphan until the job has ended.
+func (j *job) run() error {
 	cmd := exec.Command("/usr/bin/env", j.Args...)
 	cmd.Env, cmd.Stdout, cmd.Stderr = j.Env, os.Stdout, os.Stderr
 	if err := cmd.Start(); err != nil {

@@ -1,6 +1,6 @@
 // Command nested runs a command as root in an emulated machine whose KVM works,
-// for hosts whose own does not. The machine has this host's /usr and /etc to
-// read, copies of the paths that are named, the COPPICE_TEST_ variables, and no
+// for hosts whose own does not. The machine has this host's /usr, /etc and
+// other named folders to read, copies of the paths that are named, the COPPICE_TEST_ variables, and no
 // network. This program is also its init, so it must be linked statically.
 package main
 
@@ -25,15 +25,14 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/firecracker/initrd"
 )
 
-// shared are the host's directories that the machine mounts, each by its name.
-var shared = []string{"usr", "etc"}
-
 // A module does not list the checksums that it needs, so those come first.
 var modules = strings.Fields("crc32c_generic virtio_pci virtio_blk 9pnet_virtio 9p ext4 btrfs loop tun veth nf_tables nft_tproxy kvm_amd")
 
 // job is what the machine runs.
 type job struct {
 	Args, Env []string
+	// Shared are the host's directories that it mounts read-only. Each has its index as its tag.
+	Shared []string
 }
 
 const (
@@ -61,16 +60,22 @@ func main() {
 		m.copies = append(m.copies, path)
 		return err
 	})
+	shared := []string{"/usr", "/etc"}
+	flag.Func("share", "a folder that the machine reads from this host, at the same path; can be repeated", func(path string) error {
+		path, err := filepath.Abs(path)
+		shared = append(shared, path)
+		return err
+	})
 	timeout := flag.Duration("timeout", 3*time.Hour, "when to give up")
 	flag.Parse()
 	if flag.NArg() == 0 || m.kernelDir == "" {
-		log.Fatal("usage: nested -kernel DIR [-qemu PROGRAM] [-copy PATH]... COMMAND...")
+		log.Fatal("usage: nested -kernel DIR [-qemu PROGRAM] [-copy PATH]... [-share DIR]... COMMAND...")
 	}
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	ctx, cancel := context.WithTimeout(ctx, *timeout)
 	env := slices.DeleteFunc(os.Environ(), func(variable string) bool { return !strings.HasPrefix(variable, "COPPICE_TEST_") })
-	err := m.run(ctx, job{Args: flag.Args(), Env: append(env, "PATH=/usr/sbin:/usr/bin", "HOME=/root")})
+	err := m.run(ctx, job{Args: flag.Args(), Env: append(env, "PATH=/usr/sbin:/usr/bin", "HOME=/root"), Shared: shared})
 	cancel()
 	stop()
 	if err != nil {
@@ -102,8 +107,8 @@ func (m machine) run(ctx context.Context, j job) error {
 		"-serial", "stdio", "-serial", "file:"+verdict,
 		"-kernel", filepath.Join(m.kernelDir, "vmlinux"), "-initrd", archive, "-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off",
 		"-drive", "format=raw,if=virtio,cache=unsafe,file="+disk)
-	for _, name := range shared {
-		args = append(args, "-virtfs", "local,security_model=none,readonly=on,multidevs=remap,mount_tag="+name+",path=/"+name)
+	for i, path := range j.Shared {
+		args = append(args, "-virtfs", fmt.Sprintf("local,security_model=none,readonly=on,multidevs=remap,mount_tag=host%d,path=%s", i, strings.ReplaceAll(path, ",", ",,")))
 	}
 	if err := execute(ctx, m.qemu, args...); err != nil {
 		return errors.Join(err, ctx.Err())
