@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"io"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -63,6 +64,9 @@ func Locate(path, user string) *coppicev1.Location {
 	return location
 }
 
+// closeWait is how long an interrupted transfer waits for the session to free it.
+const closeWait = 500 * time.Millisecond
+
 // transfer retries an upload or a download. If the caller abandons it, transfer closes it in
 // the background, because the server would otherwise keep it open to be resumed.
 func (c *Client) transfer(ctx context.Context, session, requestID string, attempt func(ctx context.Context, progressed func()) error) error {
@@ -73,12 +77,19 @@ func (c *Client) transfer(ctx context.Context, session, requestID string, attemp
 		return err
 	})
 	if callerFailed || err != nil && ctx.Err() != nil {
+		closed := make(chan struct{})
 		go func() {
+			defer close(closed)
 			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), defaultRetryFor)
 			defer cancel()
 			// If this fails, the transfer closes by itself in five minutes.
 			_, _ = c.Files.CloseTransfer(ctx, &coppicev1.CloseTransferRequest{Session: session, TransferRequestId: requestID})
 		}()
+		// The caller may be about to exit.
+		select {
+		case <-closed:
+		case <-time.After(closeWait):
+		}
 	}
 	return err
 }
@@ -119,7 +130,7 @@ func (c *Client) Download(ctx context.Context, session, path string, w io.Writer
 }
 
 // Upload writes all of r to a session's file, and creates its parent directories. It
-// resumes after an outage. The file is replaced atomically.
+// resumes after an outage. The file changes only once all of r has arrived.
 func (c *Client) Upload(ctx context.Context, session, path string, r io.Reader, options TransferOptions) error {
 	u := upload{source: r, options: options}
 	requestID := rand.Text()

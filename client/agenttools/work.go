@@ -140,5 +140,13 @@ type writeInput struct {
 }
 
 func (t tools) write(ctx context.Context, in writeInput) (string, error) {
+	// A session that has undo turned on takes this snapshot by itself.
+	found, err := t.Sessions.GetSession(ctx, &coppicev1.GetSessionRequest{Session: in.Session})
+	if err == nil && !found.GetSession().GetUndo() {
+		_, err = t.Snapshots.MarkCommand(ctx, &coppicev1.MarkCommandRequest{Session: in.Session, Command: "write " + in.Path})
+	}
+	if err != nil {
+		return "", err
+	}
 	return fmt.Sprintf("Wrote %d bytes.", len(in.Content)), t.Upload(ctx, in.Session, in.Path, strings.NewReader(in.Content), client.TransferOptions{})
 }

@@ -56,6 +56,17 @@ sudo chown root:root foreign locked locked/file; sudo chmod 666 foreign locked/f
 		assert.True(t, r.sh(id, check) == strings.Repeat(content, 4)+"root\n0", "%s files, in a folder", name)
 	}
 
+	local := write(t, map[string]string{"key": "new", "owned/file": "new"})
+	r.sh(id, "install -m 600 /dev/null key; mkdir owned; sudo touch owned/file")
+	r.coppice("cp", filepath.Join(local, "key"), id+":")
+	assert.Contains(t, r.refused("cp", local+"/.", id+":"), "permission denied")
+	assert.Equal(t, "600 3 user\n644 0 root", r.sh(id, "stat -c '%a %s %U' key owned/file"))
+	require.NoError(t, os.Chmod(filepath.Join(local, "key"), 0o640))
+	r.coppice("cp", id+":key", local)
+	info, err := os.Stat(filepath.Join(local, "key"))
+	require.NoError(t, err)
+	assert.EqualValues(t, 0o640, info.Mode())
+
 	r.sh(id, "mkdir split; touch split/a; ln split/a split/b")
 	r.coppice("cp", write(t, map[string]string{"a": "one", "b": "two"})+"/.", id+":split")
 	assert.Equal(t, "onetwo", r.sh(id, "cat split/a split/b"), "names that a folder no longer links")

@@ -37,10 +37,11 @@ var ErrInvalid = errors.New("not an acceptable tar archive")
 // never directories. After an error, the entries before the failed one remain.
 func Unpack(r io.Reader, dir string) error { return unpack(r, dir, nil, nil) }
 
-// OverwriteFunc gives an existing regular file new content and permission bits.
-type OverwriteFunc func(path string, mode uint32, content io.Reader) error
+// OverwriteFunc gives an existing regular file new content.
+type OverwriteFunc func(path string, old fs.FileInfo, content io.Reader) error
 
-// UnpackOver is Unpack that leaves the regular files in its way to overwrite.
+// UnpackOver is Unpack that leaves the regular files in its way to overwrite, and the modes of
+// existing directories as they are.
 func UnpackOver(r io.Reader, dir string, overwrite OverwriteFunc) error {
 	return unpack(r, dir, nil, overwrite)
 }
@@ -214,7 +215,7 @@ func (u *unpacker) addFile(name string, mode fs.FileMode, header *tar.Header) er
 	file, err := u.createFile(name)
 	if errors.Is(err, fs.ErrExist) && u.overwrite != nil {
 		if info, err := u.root.Lstat(name); err == nil && info.Mode().IsRegular() && u.overwritten.Add(info) {
-			if err := u.overwrite(filepath.Join(u.root.Name(), name), uint32(mode.Perm()), u.tar); err != nil {
+			if err := u.overwrite(filepath.Join(u.root.Name(), name), info, u.tar); err != nil {
 				return fmt.Errorf("%q: %w", name, err)
 			}
 			// Another user's file can be written, but not given a time.
@@ -252,9 +253,14 @@ func (u *unpacker) addDirectory(dir directory) error {
 		if err := u.create(dir.name, func() error { return u.root.Mkdir(dir.name, 0o700) }); err != nil {
 			return err
 		}
-	} else if info.Mode()&0o200 == 0 {
-		// A read-only directory from an earlier copy. If the chmod fails, so will the write, with a better error.
-		_ = u.root.Chmod(dir.name, info.Mode()|0o700)
+	} else {
+		if u.overwrite != nil {
+			dir.mode = info.Mode()
+		}
+		if info.Mode()&0o200 == 0 {
+			// A read-only directory from an earlier copy. If the chmod fails, so will the write, with a better error.
+			_ = u.root.Chmod(dir.name, info.Mode()|0o700)
+		}
 	}
 	u.directories = append(u.directories, dir)
 	return nil

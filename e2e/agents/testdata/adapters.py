@@ -47,12 +47,26 @@ for n in range(20):
         box.files.write(f"watched/{n}", content)
         assert {(event.name, event.type.value) for event in watch.get_new_events()} == {(str(n), kind) for kind in kinds}
 
+watch = box.files.watch_dir("watched", recursive=True)
+box.files.write("watched/old/in/file", "text")
+assert ("old/in/file", "write") in {(event.name, event.type.value) for event in watch.get_new_events()}
+box.files.rename("watched/old", "watched/new")
+watch.get_new_events()
+box.commands.run("echo >watched/new/file; echo >watched/new/in/file")
+assert {event.name for event in watch.get_new_events()} == {"new/file", "new/in/file"}
+assert box.commands.run("pwd", user="nobody").stdout == "/\n"
+
 
 async def stream():
     same, events = await AsyncSandbox.connect(box.sandbox_id), []
     await same.files.watch_dir("watched", on_event=events.append)
     await same.files.write("watched/0", "streamed")
     assert {event.type for event in events} == {FilesystemEventType.WRITE}, events
+
+    await same.commands.run("touch shared; ln shared link")
+    for _ in range(3):
+        await asyncio.gather(*(same.files.write("shared", letter * 3_000_000) for letter in "abc"))
+        assert len(set(await same.files.read("link"))) == 1
 
 
 asyncio.run(stream())

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import re
+import subprocess
 
 import httpx2
 from mcp import ClientSession, StdioServerParameters
@@ -40,7 +41,12 @@ async def use(transport):
         host = (await call("expose_port", session=fork, port=8000)).removeprefix("http://")
         async with httpx2.AsyncClient(timeout=120) as browser:
             assert (await browser.get(EDGE, headers={"Host": host})).text == "kept"
-        for session in (box, fork):
+        plain = subprocess.run(["coppice", "create"], check=True, capture_output=True, text=True).stdout.strip()
+        await call("run", session=plain, command="echo kept >first")
+        await call("write", session=plain, path="second", content="text")
+        assert (await call("undo", session=plain)).startswith("Took back: write second")
+        assert await call("read", session=plain, path="first") == "kept\n"
+        for session in (box, fork, plain):
             await call("delete", session=session)
 
 

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -20,6 +21,15 @@ import (
 	"github.com/coppice/coppice/internal/archive"
 	"github.com/coppice/coppice/internal/filewrite"
 )
+
+// writing keeps two uploads from being written into one file at once. Files share its locks.
+var writing [256]sync.Mutex
+
+func lock(file fs.FileInfo) (unlock func()) {
+	mu := &writing[file.Sys().(*syscall.Stat_t).Ino%uint64(len(writing))]
+	mu.Lock()
+	return mu.Unlock
+}
 
 // openTarget opens an existing file for writing. It returns nil if the file is a program, which is
 // replaced instead.

@@ -3,6 +3,8 @@ package files
 import (
 	"errors"
 	"io"
+	"io/fs"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -77,12 +79,14 @@ func (t *tempFiles) unpack(r io.Reader, dir string, exact bool) (err error) {
 	return err
 }
 
-// overwriteEntry writes over a file that an archive also has. One that is read-only, as in a git
-// repository, is replaced, like `cp -f` does.
-func (t *tempFiles) overwriteEntry(name string, mode uint32, content io.Reader) error {
-	write := t.overwrite
-	if unix.Faccessat2(unix.AT_FDCWD, name, unix.W_OK, unix.AT_EACCESS) != nil {
-		write = t.create
+// overwriteEntry writes over a file that an archive also has. The user's own read-only file, as in
+// a git repository, is replaced.
+func (t *tempFiles) overwriteEntry(name string, old fs.FileInfo, content io.Reader) error {
+	err := unix.Faccessat2(unix.AT_FDCWD, name, unix.W_OK, unix.AT_EACCESS)
+	if stat := old.Sys().(*syscall.Stat_t); err == nil {
+		err = t.overwrite(name, old, content, metadata{})
+	} else if stat.Uid == t.user.UID {
+		err = t.create(name, content, metadata{mode: new(stat.Mode & 0o777)})
 	}
-	return withoutPath(write(name, content, metadata{mode: &mode}))
+	return withoutPath(err)
 }

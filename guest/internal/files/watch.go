@@ -63,8 +63,8 @@ type watch struct {
 	watcher   *fsnotify.Watcher
 	recursive bool
 	out       io.Writer
-	// watched is an upper bound on the number of watched directories.
-	watched int
+	// watched holds the directories of a recursive watch.
+	watched map[string]bool
 
 	// marker is a file in memory that only this watch sees. passed gets each of its events.
 	marker        *os.File
@@ -73,7 +73,7 @@ type watch struct {
 }
 
 func newWatch(p Path, recursive bool) (w *watch, err error) {
-	w = &watch{Path: p, recursive: recursive, passed: make(chan struct{}, 1), ended: make(chan struct{}), flushing: semaphore.NewWeighted(1)}
+	w = &watch{Path: p, recursive: recursive, watched: map[string]bool{}, passed: make(chan struct{}, 1), ended: make(chan struct{}), flushing: semaphore.NewWeighted(1)}
 	if w.watcher, err = fsnotify.NewWatcher(); err != nil {
 		return nil, err
 	}
@@ -109,7 +109,11 @@ func (w *watch) begin() error {
 func (w *watch) watchTree(top string, isNew bool) error {
 	return filepath.WalkDir(top, func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && isNew && name != top {
-			err = w.report(name, fsnotify.Create)
+			op := fsnotify.Create
+			if info, err := entry.Info(); err == nil && info.Mode().IsRegular() && info.Size() > 0 {
+				op |= fsnotify.Write
+			}
+			err = w.report(name, op)
 		}
 		if err == nil && entry.IsDir() {
 			err = w.add(name)
@@ -122,12 +126,25 @@ func (w *watch) watchTree(top string, isNew bool) error {
 }
 
 func (w *watch) add(dir string) error {
-	if w.watched++; w.watched > maxWatched {
-		if w.watched = len(w.watcher.WatchList()) + 1; w.watched > maxWatched {
-			return status.Errorf(codes.ResourceExhausted, "%q holds over %d directories: watch a smaller tree", w.path, maxWatched)
+	if len(w.watched) >= maxWatched {
+		return status.Errorf(codes.ResourceExhausted, "%q holds over %d directories: watch a smaller tree", w.path, maxWatched)
+	}
+	err := w.watcher.Add(dir)
+	if err == nil {
+		w.watched[filepath.Clean(dir)] = true
+	}
+	return err
+}
+
+// forget stops watching a tree that has been moved, whose events would come under its old name. If
+// it is still in view, it is watched again under the new one.
+func (w *watch) forget(top string) {
+	for dir := range w.watched {
+		if dir == top || strings.HasPrefix(dir, top+"/") {
+			delete(w.watched, dir)
+			_ = w.watcher.Remove(dir) // It may be gone already.
 		}
 	}
-	return w.watcher.Add(dir)
 }
 
 func (w *watch) follow() error {
@@ -161,6 +178,11 @@ func (w *watch) follow() error {
 		}
 		if renamed != 0 && event.Has(fsnotify.Create) {
 			event.Op, renamed = renamed, 0
+		}
+		if event.Has(fsnotify.Rename) && w.watched[event.Name] {
+			w.forget(event.Name)
+		} else if event.Has(fsnotify.Remove) {
+			delete(w.watched, event.Name)
 		}
 		err := w.report(event.Name, event.Op)
 		if err == nil && w.recursive && event.Has(fsnotify.Create) {

@@ -58,7 +58,7 @@ func (t *tempFiles) write(name string, content io.Reader, meta metadata) error {
 	if old == nil {
 		return withoutPath(t.create(name, content, meta))
 	}
-	return withoutPath(t.overwrite(name, content, meta))
+	return withoutPath(t.overwrite(name, old, content, meta))
 }
 
 // writableTarget is finalTarget for a file that may be written.
@@ -95,7 +95,7 @@ func rename(staged *os.File, name string, err error) error {
 }
 
 // overwrite keeps a small upload in memory, and a larger one in a temporary file.
-func (t *tempFiles) overwrite(name string, content io.Reader, meta metadata) error {
+func (t *tempFiles) overwrite(name string, old fs.FileInfo, content io.Reader, meta metadata) error {
 	head, err := io.ReadAll(io.LimitReader(content, smallFile))
 	if err != nil {
 		return err
@@ -103,6 +103,7 @@ func (t *tempFiles) overwrite(name string, content io.Reader, meta metadata) err
 	if len(head) < smallFile {
 		if target, err := openTarget(name); target != nil {
 			defer target.Close()
+			defer lock(old)()
 			if err := overwriteSmall(target, head); err != nil {
 				return err
 			}
@@ -138,6 +139,7 @@ func (t *tempFiles) install(staged *os.File, name string, meta metadata) error {
 		meta.mode = cmp.Or(meta.mode, new(uint32(newFileMode)))
 		return rename(staged, name, cmp.Or(err, meta.apply(staged)))
 	}
+	defer lock(old)()
 	if !canSwap(staged, name, old) {
 		if target, err := openTarget(name); err != nil {
 			return rename(staged, name, err)

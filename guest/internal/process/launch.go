@@ -60,7 +60,7 @@ func resolve(command *coppicev1.Command, defaults Defaults) (*launch, error) {
 		if err != nil && !isMissing(err) {
 			return nil, fault.Wrap(err, "run in %q", dir)
 		}
-		if command.GetCwd() != "" || defaults.Workdir != "" {
+		if named := cmp.Or(command.GetCwd(), defaults.Workdir); named != "" && named != "~" {
 			return nil, status.Errorf(codes.InvalidArgument, "there is no directory %q to run in: make it, or name another", dir)
 		}
 		dir = "/" // system users have no home

@@ -16,7 +16,6 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/command"
@@ -112,16 +111,31 @@ func Command() *cobra.Command {
 		cp.progress = output.StartProgress("copying " + args[0])
 		defer cp.progress.Stop()
 		cp.options.User, cp.options.OnProgress = user, cp.progress.Done.Store
-		switch {
-		case cp.from.session == "":
-			return cp.upload(ctx)
-		case cp.to.session == "":
-			return cp.download(ctx)
-		}
-		return cp.betweenSessions(ctx)
+		return cp.run(ctx)
 	})
 	cmd.Flags().StringVarP(&user, "user", "u", "", "read and write in the session as this user")
 	return cmd
+}
+
+func (cp *copier) run(ctx context.Context) error {
+	if cp.to.session == "" {
+		return cp.download(ctx)
+	}
+	send := cp.betweenSessions
+	if cp.from.session == "" {
+		// A Ctrl-C also ends what feeds a pipe. It must end this process at once, or the part
+		// that has come would be taken for the whole.
+		if info, err := os.Stat(cp.from.path); cp.from.path == standardStream || err != nil || !info.Mode().IsRegular() && !info.IsDir() {
+			return cp.upload(ctx)
+		}
+		send = cp.upload
+	}
+	ctx, stop := command.Interruptible(ctx) // So that the session frees a partial upload.
+	defer stop()
+	if err := send(ctx); err != nil {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	return nil
 }
 
 func (cp *copier) upload(ctx context.Context) error {
@@ -146,7 +160,7 @@ func (cp *copier) upload(ctx context.Context) error {
 	}
 	if info.Mode().IsRegular() && source != os.Stdin {
 		cp.progress.Total.Store(uint64(info.Size()))
-		cp.options.Mode = proto.Uint32(uint32(archive.UnixMode(info) & 0o777))
+		cp.setModeIfNew(ctx, target, uint32(archive.UnixMode(info)&0o777))
 	}
 	return cp.client.Upload(ctx, cp.to.session, target, source, cp.options)
 }
@@ -161,7 +175,7 @@ func (cp *copier) betweenSessions(ctx context.Context) error {
 		return err
 	}
 	if cp.options.Archive = isDirectory(source); !cp.options.Archive {
-		cp.options.Mode = proto.Uint32(uint32(permissions(source)))
+		cp.setModeIfNew(ctx, target, uint32(permissions(source)))
 	}
 	r, w := io.Pipe()
 	defer r.Close()
@@ -170,6 +184,13 @@ func (cp *copier) betweenSessions(ctx context.Context) error {
 			client.TransferOptions{User: cp.options.User, Archive: cp.options.Archive, Snapshot: cp.options.Snapshot}))
 	}()
 	return cp.client.Upload(ctx, cp.to.session, target, r, cp.options)
+}
+
+// setModeIfNew leaves an existing file its own mode, which may be what keeps it private.
+func (cp *copier) setModeIfNew(ctx context.Context, target string, mode uint32) {
+	if _, err := cp.stat(ctx, location{session: cp.to.session, path: target}, ""); err != nil {
+		cp.options.Mode = &mode
+	}
 }
 
 // remoteTarget is the path that the copy will have in its session.

@@ -193,21 +193,23 @@ func errFileOverDirectory(path string) error {
 // replace puts a file or link in the place of whatever has the name to, without following a link.
 func replace(from, to string, done filewrite.Overwritten) error {
 	existing, err := os.Lstat(to)
-	if err != nil || !existing.Mode().IsRegular() {
+	source, sourceErr := os.Lstat(from)
+	if err != nil || sourceErr != nil || !existing.Mode().IsRegular() || !source.Mode().IsRegular() {
 		return os.Rename(from, to)
 	}
-	source, err := os.Lstat(from)
-	if err != nil {
-		return err
-	}
 	// A rename would lose the other names, or the owner.
-	if source.Mode().IsRegular() && (filewrite.HasOtherNames(existing) || !filewrite.SameOwner(existing, source)) && done.Add(existing) {
-		if target, err := os.OpenFile(to, os.O_RDWR, 0); err == nil {
-			defer target.Close()
-			if !filewrite.IsProgram(target) {
-				return overwrite(target, from, source)
-			}
+	if sameOwner := filewrite.SameOwner(existing, source); (filewrite.HasOtherNames(existing) || !sameOwner) && done.Add(existing) {
+		target, err := os.OpenFile(to, os.O_RDWR, 0)
+		if err != nil && !sameOwner {
+			return err
 		}
+		defer target.Close()
+		if err == nil && !filewrite.IsProgram(target) {
+			return overwrite(target, from, source)
+		}
+	}
+	if err := os.Chmod(from, existing.Mode().Perm()); err != nil {
+		return err
 	}
 	if runtime.GOOS == "windows" {
 		_ = os.Chmod(to, 0o600) // Windows refuses to replace a read-only file.
@@ -227,7 +229,6 @@ func overwrite(target *os.File, from string, source fs.FileInfo) error {
 	if err := filewrite.Overwrite(target, staged); err != nil {
 		return err
 	}
-	// These fail for another user's file, which keeps its own.
-	_, _ = target.Chmod(source.Mode().Perm()), os.Chtimes(target.Name(), source.ModTime(), source.ModTime())
+	_ = os.Chtimes(target.Name(), source.ModTime(), source.ModTime()) // This fails for another user's file.
 	return nil
 }
