@@ -2,6 +2,12 @@
 // runs commands and moves files for the host; see docs/guest.md.
 package main
 
-import "github.com/coppice/coppice/guest/internal/daemon"
+import (
+	"github.com/coppice/coppice/guest/internal/daemon"
+	"github.com/coppice/coppice/guest/internal/docker"
+)
 
-func main() { daemon.Main() }
+func main() {
+	docker.Main()
+	daemon.Main()
+}

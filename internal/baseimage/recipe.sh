@@ -1,6 +1,7 @@
 #!/bin/sh
-# Builds the base template: recipe.sh TREE IMAGE. TREE is scratch space. With PACKAGES
-# and LIB after those, it adds them, the second to /usr/local/lib, and IMAGE is a tar archive.
+# Builds the base template: recipe.sh TREE IMAGE. TREE is scratch space. With PACKAGES, LIB and
+# optionally Debian's SUITE after those, it adds the first two, LIB to /usr/local/lib, and IMAGE is a
+# tar archive.
 set -eu
 tree=$1
 image=$2
@@ -13,7 +14,8 @@ mmdebstrap --mode=root --variant=apt \
 	--dpkgopt='path-exclude=/usr/share/doc/*' \
 	--dpkgopt='path-include=/usr/share/doc/*/copyright' \
 	--customize-hook='chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash user' \
-	bookworm "$tree"
+	--customize-hook='if grep -q ^docker: "$1/etc/group"; then chroot "$1" usermod --append --groups docker user; fi' \
+	"${5:-bookworm}" "$tree"
 
 printf 'Defaults !fqdn\nuser ALL=(ALL:ALL) NOPASSWD: ALL\n' >"$tree/etc/sudoers.d/user"
 chmod 0440 "$tree/etc/sudoers.d/user"

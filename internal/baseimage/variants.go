@@ -20,6 +20,8 @@ import (
 // Variant is the base image with additional packages, and the settings of a template built from it.
 type Variant struct {
 	packages string
+	// suite is the release of Debian, if it is not the base image's.
+	suite string
 	// program names an embedded directory to install in /usr/local/lib, if any.
 	program      string
 	Start, Ready []string
@@ -37,6 +39,13 @@ var variants = map[string]Variant{
 		Start: []string{"python3", "/usr/local/lib/interpreter/server.py"}, Ready: []string{"curl", "-sSf", "http://127.0.0.1:49999/health"},
 		MemoryBytes: units.GiB,
 	},
+	"docker": {
+		// Debian 12 has neither buildx nor version 2 of Compose.
+		packages: "docker-buildx,docker-cli,docker-compose,docker.io,xz-utils", suite: "trixie",
+		// The guest daemon's program sets Docker up for the kernel that it finds.
+		Start: []string{"sudo", "/proc/1/exe", "dockerd"}, Ready: []string{"docker", "version"},
+		MemoryBytes: 2 * units.GiB,
+	},
 }
 
 // Variants lists the names that EnsureVariant accepts.
@@ -46,14 +55,14 @@ func Variants() []string { return slices.Sorted(maps.Keys(variants)) }
 func EnsureVariant(ctx context.Context, cacheDir, name string, log io.Writer) (Variant, string, error) {
 	variant, ok := variants[name]
 	if !ok {
-		return variant, "", fmt.Errorf("the template %q needs a source: use --image, --dockerfile or --session. There are built-in recipes only for %s", name, strings.Join(Variants(), " and "))
+		return variant, "", fmt.Errorf("the template %q needs a source: use --image, --dockerfile or --session. There are built-in recipes only for %s", name, strings.Join(Variants(), ", "))
 	}
 	if runtime.GOOS != "linux" {
 		return variant, "", fmt.Errorf("the template %s is built from Debian's packages, which needs Linux: run this command on a Coppice host", name)
 	}
 	files, _ := fs.Glob(programs, variant.program+"/*")
 	sum := sha256.New()
-	fmt.Fprint(sum, recipe, variant.packages)
+	fmt.Fprint(sum, recipe, variant.packages, variant.suite)
 	for _, file := range files {
 		text, _ := programs.ReadFile(file)
 		fmt.Fprintf(sum, "%s %q", file, text)
@@ -69,6 +78,6 @@ func EnsureVariant(ctx context.Context, cacheDir, name string, log io.Writer) (V
 			program, _ := fs.Sub(programs, variant.program)
 			err = os.CopyFS(filepath.Join(extra, variant.program), program)
 		}
-		return []string{variant.packages, extra}, err
+		return []string{variant.packages, extra, variant.suite}, err
 	})
 }

@@ -18,6 +18,8 @@ import (
 
 const (
 	modulesDir = "/modules"
+	// The modules that only Docker needs wait in memory until it starts.
+	dockerModulesDir, keptModulesDir = "/docker-modules", "/dev/.coppice/modules"
 	newRoot    = "/disk"
 	// maxOpenFiles replaces the kernel's 4,096, which an init system would raise.
 	maxOpenFiles = 1 << 20
@@ -33,7 +35,14 @@ type Machine struct {
 
 // Up loads the kernel's modules, makes the disk the root, and configures the network.
 func (m Machine) Up() error {
-	if err := loadModules(); err != nil {
+	if err := loadModules(modulesDir); err != nil {
+		return err
+	}
+	if err := mount("devtmpfs", "/dev", "devtmpfs", 0, ""); err != nil {
+		return err
+	}
+	// /dev has the same files after the switch.
+	if err := errors.Join(os.CopyFS(keptModulesDir, os.DirFS(dockerModulesDir)), os.RemoveAll(dockerModulesDir)); err != nil {
 		return err
 	}
 	if err := switchRoot(m.Disk); err != nil {
@@ -52,19 +61,22 @@ func (m Machine) Up() error {
 	return os.NewSyscallError("setrlimit", syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: maxOpenFiles, Max: maxOpenFiles}))
 }
 
-// loadModules loads the initrd's modules in the order of their names, and then
+// LoadDockerModules loads the modules for overlays, bridges and NAT, unless that has been done.
+func LoadDockerModules() error { return loadModules(keptModulesDir) }
+
+// loadModules loads a directory's modules in the order of their names, and then
 // frees the memory that their files take.
-func loadModules() error {
-	entries, err := os.ReadDir(modulesDir)
-	if err != nil {
+func loadModules(dir string) error {
+	entries, err := os.ReadDir(dir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	for _, entry := range entries {
-		if err := loadModule(filepath.Join(modulesDir, entry.Name())); err != nil {
+		if err := loadModule(filepath.Join(dir, entry.Name())); err != nil && !errors.Is(err, unix.EEXIST) {
 			return fmt.Errorf("cannot load the module %s: %w", entry.Name(), err)
 		}
 	}
-	return os.RemoveAll(modulesDir)
+	return os.RemoveAll(dir)
 }
 
 func loadModule(path string) error {
@@ -82,9 +94,6 @@ func loadModule(path string) error {
 
 // switchRoot mounts the disk over the initrd, which cannot be unmounted.
 func switchRoot(disk string) error {
-	if err := mount("devtmpfs", "/dev", "devtmpfs", 0, ""); err != nil {
-		return err
-	}
 	// Zeroing inode tables in the background would fill the image's holes.
 	if err := mount(disk, newRoot, "ext4", unix.MS_NOATIME, "noinit_itable"); err != nil {
 		return err

@@ -16,7 +16,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const mountPoint = "/sys/fs/cgroup"
+const (
+	mountPoint = "/sys/fs/cgroup"
+	// Containers is the parent of Docker's groups. It is among the commands', so that their limit on
+	// processes covers it.
+	Containers = "/commands/containers"
+)
 
 // Group is a control group.
 type Group struct{ dir string }
@@ -70,6 +75,20 @@ func (c *Commands) New(kernelKills bool) (_ Group, fd int, err error) {
 	}
 	return g, fd, err
 }
+
+// ContainerGroups returns a group for each container, and one for all steps of builds.
+func ContainerGroups() (groups []Group) {
+	entries, _ := os.ReadDir(mountPoint + Containers)
+	for _, entry := range entries {
+		if entry.IsDir() {
+			groups = append(groups, Group{path.Join(mountPoint, Containers, entry.Name())})
+		}
+	}
+	return groups
+}
+
+// Name returns the last part of the group's path.
+func (g Group) Name() string { return path.Base(g.dir) }
 
 // Signal signals every process in the group. A process cannot escape SIGKILL by forking.
 func (g Group) Signal(signal unix.Signal) error {

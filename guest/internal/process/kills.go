@@ -32,10 +32,13 @@ func (l *killLog) add(p *Process) {
 	}
 	described := p.Describe()
 	exit := described.GetExit()
-	kill := &guestv1.OutOfMemoryKill{
+	l.record(&guestv1.OutOfMemoryKill{
 		ProcessId: p.id, CommandLine: fmt.Sprintf("%.200s", strings.Join(described.GetCommand().GetArgs(), " ")),
 		Background: !p.followed || exit != nil && exit.GetReason() != coppicev1.ExitReason_EXIT_REASON_OUT_OF_MEMORY,
-	}
+	})
+}
+
+func (l *killLog) record(kill *guestv1.OutOfMemoryKill) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.count++

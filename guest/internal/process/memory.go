@@ -76,15 +76,15 @@ func (t *Table) killLargest(evenIfSmall bool) {
 			largest, largestBytes = p, bytes
 		}
 	}
+	if t.killLargestContainer(max(largestBytes, smallCommand)) {
+		return
+	}
 	if largest == nil || largestBytes < smallCommand && !evenIfSmall {
 		return
 	}
 	t.kills.add(largest)
 	largest.kill(coppicev1.ExitReason_EXIT_REASON_OUT_OF_MEMORY)
-	// Checking again too soon would kill another command for the same memory.
-	for start := time.Now(); time.Since(start) < killWait && !largest.group.Empty(); {
-		time.Sleep(5 * time.Millisecond)
-	}
+	waitEmpty(largest.group)
 }
 
 // memoryUpperBound is cheap to read, but includes mapped files and the daemon.

@@ -27,21 +27,21 @@ type Checker struct {
 	// links maps each inode that is being written through a deleted name to an open descriptor of
 	// one of its other names.
 	links map[uint64]int
+	// bridges are those that the last checkpoint had.
+	bridges []bridge
 }
 
 // Obstacle returns why a checkpoint taken now would not restore correctly, or "" if it would. It
 // always returns "" in a virtual machine.
 func (c *Checker) Obstacle(ctx context.Context) string {
+	if !machine.IsGVisor() {
+		return ""
+	}
 	root, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return ""
 	}
 	defer unix.Close(root)
-	// gVisor presents the host's files as a 9P filesystem.
-	var filesystem unix.Statfs_t
-	if unix.Fstatfs(root, &filesystem) != nil || filesystem.Type != unix.V9FS_MAGIC {
-		return ""
-	}
 	_, disk := process(os.Getpid()).describe(strconv.Itoa(root))
 
 	c.mu.Lock()
@@ -49,7 +49,7 @@ func (c *Checker) Obstacle(ctx context.Context) string {
 	for _, fd := range c.links {
 		_ = unix.Close(fd)
 	}
-	c.links = map[uint64]int{}
+	c.links, c.bridges = map[uint64]int{}, listBridges()
 
 	network, _ := os.Readlink("/proc/self/ns/net")
 	pids, _ := machine.Processes()

@@ -38,6 +38,9 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 	if err := machine.SetName(request.GetSessionId()); err != nil {
 		return nil, fault.Wrap(err, "set the host name")
 	}
+	if err := s.saveable.Repair(); err != nil {
+		log.Printf("cannot restore the network's bridges: %v", err)
+	}
 	// Root in the guest can remove the control groups. The host's limits still apply, and the
 	// session's files must stay accessible, so this is not fatal.
 	if err := s.processes.Limit(request.GetMemoryBytes(), request.GetMaxProcesses()); err != nil {

@@ -1,0 +1,104 @@
+package docker
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net"
+	"net/http"
+	"net/netip"
+	"sync"
+	"time"
+)
+
+const (
+	engineSocket = "/var/run/docker.sock"
+	// engineTimeout allows for a daemon that is still starting its containers.
+	engineTimeout = time.Minute
+)
+
+// container is what Docker's API says about one.
+type container struct {
+	ID, Name        string
+	NetworkSettings struct{ Networks map[string]endpoint }
+}
+
+// endpoint is a container's membership of a network.
+type endpoint struct {
+	EndpointID         string
+	IPAddress, Gateway netip.Addr
+	// Aliases are its extra names, and DNSNames all of them, from Docker 25 on. Links are NAME:ALIAS.
+	Aliases, DNSNames, Links []string
+}
+
+// isInternal reports whether no network of the container leads out.
+func (c container) isInternal() bool {
+	for _, e := range c.NetworkSettings.Networks {
+		if e.Gateway.IsValid() {
+			return false
+		}
+	}
+	return true
+}
+
+// engine asks Docker's daemon. Docker's own client would make the guest daemon much larger.
+type engine struct {
+	client http.Client
+
+	mu        sync.Mutex
+	inspected map[string]container
+}
+
+func newEngine() *engine {
+	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", engineSocket)
+	}
+	return &engine{client: http.Client{Timeout: engineTimeout, Transport: &http.Transport{DialContext: dial}}}
+}
+
+// containers returns the running containers by id, and the one named own even if it is still starting.
+func (e *engine) containers(own string) (map[string]container, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	var listed []container
+	if err := e.get("/containers/json", &listed); err != nil {
+		return nil, err
+	}
+	// The list lacks aliases. Inspecting waits for a container's lock, so it is done only after a change.
+	found := map[string]container{}
+	for _, c := range listed {
+		known, ok := e.inspected[c.ID]
+		if ok && maps.EqualFunc(c.NetworkSettings.Networks, known.NetworkSettings.Networks, func(a, b endpoint) bool { return a.EndpointID == b.EndpointID }) {
+			found[c.ID] = known
+		} else if inspected, err := e.inspect(c.ID); err == nil { // It may have just been removed.
+			found[c.ID] = inspected
+		}
+	}
+	if _, ok := found[own]; !ok {
+		inspected, err := e.inspect(own)
+		if err != nil {
+			return nil, err
+		}
+		found[own] = inspected
+	}
+	e.inspected = found
+	return found, nil
+}
+
+func (e *engine) inspect(id string) (c container, _ error) {
+	err := e.get("/containers/"+id+"/json", &c)
+	return c, err
+}
+
+func (e *engine) get(path string, result any) error {
+	response, err := e.client.Get("http://docker" + path)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		return fmt.Errorf("ask Docker for %s: %s", path, response.Status)
+	}
+	return json.NewDecoder(response.Body).Decode(result)
+}

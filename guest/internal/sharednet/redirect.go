@@ -1,0 +1,82 @@
+package sharednet
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+var (
+	localhost = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	// dockerNameServer is where Docker's containers have theirs, so configuration files name it.
+	dockerNameServer = netip.MustParseAddrPort("127.0.0.11:53")
+)
+
+// errProceed says that the container's own system call is to run, unchanged.
+var errProceed = errors.New("not redirected")
+
+// bind binds a container's socket in its place.
+func (i Interface) bind(s socket, asked netip.AddrPort) error {
+	address := asked.Addr()
+	switch {
+	case !address.IsUnspecified() && (!address.Is4() || !address.IsLoopback()):
+		return errProceed
+	case address.Is6() && s.option(unix.IPPROTO_IPV6, unix.IPV6_V6ONLY) != 0:
+		// Containers have no IPv6, but many servers insist on listening. Ports are counted by device.
+		_ = unix.BindToDevice(s.fd, i.Name)
+		return errProceed
+	case asked.Port() == 0 && !s.isStream():
+		return errProceed
+	case asked.Port() == 0, address.IsLoopback() && !s.isStream():
+		// A port that the kernel picks is free anyway, and datagrams need no connect to reach localhost.
+	case address.IsLoopback():
+		address = i.loopback()
+	default:
+		address = i.Address
+	}
+	if err := s.bind(netip.AddrPortFrom(address, asked.Port())); err != nil {
+		return err
+	}
+	if address.IsUnspecified() {
+		address = localhost
+	}
+	record := i.portRecord(s, s.localPort())
+	_ = os.Remove(record)
+	_ = os.Symlink(address.String(), record) // Without it, only connections to localhost fail.
+	return nil
+}
+
+// connect connects a container's socket in its place.
+func (i Interface) connect(s socket, asked netip.AddrPort) error {
+	address := asked.Addr()
+	switch {
+	case asked == dockerNameServer || asked == i.NameServer():
+		return s.connect(i.NameServer())
+	case address.Is6():
+		return errProceed
+	case address.IsLoopback() || address.IsUnspecified():
+		target, _ := os.Readlink(i.portRecord(s, asked.Port()))
+		server, err := netip.ParseAddr(target)
+		if err != nil {
+			server = i.loopback()
+		}
+		// Servers such as PostgreSQL and Redis trust a client by this address.
+		return s.connectFrom(localhost, netip.AddrPortFrom(server, asked.Port()))
+	}
+	server, isContainer := findContainer(address)
+	switch {
+	case isContainer:
+		return s.connectFrom(i.Address, netip.AddrPortFrom(server, asked.Port()))
+	case i.IsInternal():
+		return unix.ENETUNREACH
+	}
+	return errProceed
+}
+
+func (i Interface) portRecord(s socket, port uint16) string {
+	return filepath.Join(i.PortsDir, fmt.Sprintf("%d-%d", s.kind, port))
+}
