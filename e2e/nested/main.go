@@ -93,7 +93,7 @@ func (m machine) run(ctx context.Context, j job) error {
 	if err != nil {
 		return err
 	}
-	if err := initrd.Write(archive, "/proc/self/exe", files); err != nil {
+	if err := initrd.Write(archive, "/proc/self/exe", files, nil); err != nil {
 		return err
 	}
 

@@ -40,7 +40,7 @@ func startDaemon(extra []string) error {
 	if machine.IsGVisor() {
 		// Containers share the sandbox's network stack, so nothing is forwarded or translated.
 		args = append(args, "--iptables=false", "--ip6tables=false", "--ip-masq=false")
-		err = errors.Join(err, standIn(proxyName))
+		err = errors.Join(err, standIn(proxyName), claimUserNamespace())
 	} else {
 		err = errors.Join(err, boot.LoadDockerModules())
 	}
@@ -58,6 +58,16 @@ func mountState(dir string) error {
 		return err
 	}
 	return os.NewSyscallError("mount "+dir, unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=711"))
+}
+
+// claimUserNamespace makes this process look to itself as if it were in a user namespace. Docker then
+// skips the device files in images, which gVisor cannot create, where it would refuse the image.
+func claimUserNamespace() error {
+	mapping := filepath.Join(stateDir, "uid_map")
+	if err := os.WriteFile(mapping, []byte("0 0 4294967294\n"), 0o444); err != nil {
+		return err
+	}
+	return os.NewSyscallError("mount over uid_map", unix.Mount(mapping, "/proc/self/uid_map", "", unix.MS_BIND, ""))
 }
 
 // standIn makes Docker run this program in place of the named one.

@@ -1,7 +1,7 @@
 package docker
 
 import (
-	"context"
+	"bufio"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -42,19 +42,10 @@ func (c container) isInternal() bool {
 	return true
 }
 
-// engine asks Docker's daemon. Docker's own client would make the guest daemon much larger.
+// engine asks Docker's daemon. Docker's client, or even Go's, would make the guest daemon much larger.
 type engine struct {
-	client http.Client
-
 	mu        sync.Mutex
 	inspected map[string]container
-}
-
-func newEngine() *engine {
-	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", engineSocket)
-	}
-	return &engine{client: http.Client{Timeout: engineTimeout, Transport: &http.Transport{DialContext: dial}}}
 }
 
 // containers returns the running containers by id, and the one named own even if it is still starting.
@@ -62,7 +53,7 @@ func (e *engine) containers(own string) (map[string]container, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	var listed []container
-	if err := e.get("/containers/json", &listed); err != nil {
+	if err := get("/containers/json", &listed); err != nil {
 		return nil, err
 	}
 	// The list lacks aliases. Inspecting waits for a container's lock, so it is done only after a change.
@@ -71,12 +62,12 @@ func (e *engine) containers(own string) (map[string]container, error) {
 		known, ok := e.inspected[c.ID]
 		if ok && maps.EqualFunc(c.NetworkSettings.Networks, known.NetworkSettings.Networks, func(a, b endpoint) bool { return a.EndpointID == b.EndpointID }) {
 			found[c.ID] = known
-		} else if inspected, err := e.inspect(c.ID); err == nil { // It may have just been removed.
+		} else if inspected, err := inspect(c.ID); err == nil { // It may have just been removed.
 			found[c.ID] = inspected
 		}
 	}
 	if _, ok := found[own]; !ok {
-		inspected, err := e.inspect(own)
+		inspected, err := inspect(own)
 		if err != nil {
 			return nil, err
 		}
@@ -86,13 +77,22 @@ func (e *engine) containers(own string) (map[string]container, error) {
 	return found, nil
 }
 
-func (e *engine) inspect(id string) (c container, _ error) {
-	err := e.get("/containers/"+id+"/json", &c)
+func inspect(id string) (c container, _ error) {
+	err := get("/containers/"+id+"/json", &c)
 	return c, err
 }
 
-func (e *engine) get(path string, result any) error {
-	response, err := e.client.Get("http://docker" + path)
+func get(path string, result any) error {
+	conn, err := net.Dial("unix", engineSocket)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(engineTimeout))
+	if _, err := fmt.Fprintf(conn, "GET %s HTTP/1.0\r\n\r\n", path); err != nil {
+		return err
+	}
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
 	if err != nil {
 		return err
 	}

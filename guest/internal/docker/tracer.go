@@ -19,12 +19,12 @@ import (
 const tracerName = "container-network"
 
 // startTracer starts a process that traces this thread, and so runc and the container. Given the
-// container's device, it also keeps that and serves names, until the container ends.
+// container's device, it also keeps that and answers DNS queries and pings, until the container ends.
 func (b bundle) startTracer(device *os.File) error {
 	cmd := exec.Command(ownProgram, "-network", b.path(networkFile), "-thread", strconv.Itoa(unix.Gettid()))
 	cmd.Args[0], cmd.Dir, cmd.SysProcAttr = tracerName, "/", &syscall.SysProcAttr{Setsid: true}
 	if device != nil {
-		cmd.Args, cmd.ExtraFiles = append(cmd.Args, "-names"), []*os.File{device}
+		cmd.Args, cmd.ExtraFiles = append(cmd.Args, "-serve"), []*os.File{device}
 	}
 	output, err := cmd.StderrPipe()
 	if err != nil {
@@ -42,12 +42,12 @@ func (b bundle) startTracer(device *os.File) error {
 
 func runTracer(args []string) error {
 	flags := flag.NewFlagSet(tracerName, flag.ExitOnError)
-	path, thread, serveNames := flags.String("network", "", ""), flags.Int("thread", 0, ""), flags.Bool("names", false, "")
+	path, thread, serve := flags.String("network", "", ""), flags.Int("thread", 0, ""), flags.Bool("serve", false, "")
 	var n network
 	if err := errors.Join(flags.Parse(args), load(*path, &n)); err != nil {
 		return err
 	}
-	engine, external := newEngine(), false
+	engine, external := new(engine), false
 	n.IsInternal = func() bool {
 		if !external {
 			all, _ := engine.containers(n.Container)
@@ -55,9 +55,9 @@ func runTracer(args []string) error {
 		}
 		return !external
 	}
-	if *serveNames {
+	if *serve {
 		conn, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(n.NameServer()))
-		if err != nil {
+		if err := errors.Join(err, n.AnswerPings()); err != nil {
 			return err
 		}
 		go nameServer{n, engine}.serve(conn)

@@ -21,7 +21,7 @@ func (t *Table) killLargestContainer(moreThan uint64) bool {
 	if largest == nil || largest.Signal(unix.SIGKILL) != nil {
 		return false
 	}
-	t.kills.record(&guestv1.OutOfMemoryKill{CommandLine: "container " + largest.Name(), Background: true})
+	t.kills.record(&guestv1.OutOfMemoryKill{ProcessId: "docker", CommandLine: "container " + largest.Name(), Background: true})
 	waitEmpty(*largest)
 	return true
 }

@@ -27,11 +27,17 @@ const baseArgs = "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i804
 
 var neededModules = []string{"virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport", "virtio_balloon", "ext4"}
 
+// dockerModules are for Docker's storage, networks and NAT. A guest loads them when Docker starts.
+var dockerModules = []string{
+	"overlay", "veth", "br_netfilter", "nf_conntrack_netlink", "nft_compat", "nft_chain_nat",
+	"xt_addrtype", "xt_conntrack", "xt_MASQUERADE", "xt_nat", "xt_tcpudp",
+}
+
 // kernel is the guest kernel, with its modules and arguments.
 type kernel struct {
-	path    string
-	modules []string
-	args    string
+	path                   string
+	modules, dockerModules []string
+	args                   string
 }
 
 func (d *driver) findKernel() (kernel, error) {
@@ -60,12 +66,14 @@ func (d *driver) findKernel() (kernel, error) {
 	if k.modules, err = initrd.Modules(dir, slices.Concat(neededModules, d.settings.ExtraModules)...); err != nil {
 		return k, fmt.Errorf("check the settings `kernel_modules` and `extra_modules`: %w", err)
 	}
+	// A kernel that lacks one of them is still good for everything but Docker.
+	k.dockerModules, _ = initrd.Modules(dir, dockerModules...)
 	return k, nil
 }
 
 // digest changes with anything that would make a guest boot differently.
 func (k kernel) digest() (string, error) {
-	files, err := digestFiles(append([]string{k.path}, k.modules...)...)
+	files, err := digestFiles(slices.Concat([]string{k.path}, k.modules, k.dockerModules)...)
 	sum := sha256.Sum256([]byte(files + k.args))
 	return hex.EncodeToString(sum[:]), err
 }
@@ -89,7 +97,7 @@ func (d *driver) bootFiles(s sandbox, req *isolationv1.StartRequest) (map[string
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
 	path := s.path(initrdFile)
-	if err := initrd.Write(path, req.GetGuestPath(), k.modules); err != nil {
+	if err := initrd.Write(path, req.GetGuestPath(), k.modules, k.dockerModules); err != nil {
 		return nil, fmt.Errorf("assemble the initrd: %w", err)
 	}
 	return map[string]string{jailKernel: k.path, jailInitrd: path}, os.Chmod(path, 0o644)

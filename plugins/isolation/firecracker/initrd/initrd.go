@@ -1,5 +1,6 @@
 // Package initrd assembles the archive that a kernel boots from: a static program
-// as /init, and the modules that it must load, in order, in /modules.
+// as /init, the modules that it must load, in order, in /modules, and those that it loads only for
+// Docker in /docker-modules.
 package initrd
 
 import (
@@ -13,8 +14,8 @@ import (
 	"github.com/cavaliergopher/cpio"
 )
 
-// Write writes the archive to path. modules are file paths, as Modules returns them.
-func Write(path, init string, modules []string) (err error) {
+// Write writes the archive to path. The modules are file paths, as Modules returns them.
+func Write(path, init string, modules, dockerModules []string) (err error) {
 	file, err := os.Create(path)
 	if err != nil {
 		return err
@@ -25,15 +26,19 @@ func Write(path, init string, modules []string) (err error) {
 	if err := add(archive, "init", init); err != nil {
 		return err
 	}
-	if err := archive.WriteHeader(&cpio.Header{Name: "modules", Mode: cpio.TypeDir | 0o700}); err != nil {
+	return errors.Join(addModules(archive, "modules", modules), addModules(archive, "docker-modules", dockerModules), archive.Close(), buffered.Flush())
+}
+
+func addModules(archive *cpio.Writer, dir string, modules []string) error {
+	if err := archive.WriteHeader(&cpio.Header{Name: dir, Mode: cpio.TypeDir | 0o700}); err != nil {
 		return err
 	}
 	for i, module := range modules {
-		if err := add(archive, fmt.Sprintf("modules/%04d-%s", i, filepath.Base(module)), module); err != nil {
+		if err := add(archive, fmt.Sprintf("%s/%04d-%s", dir, i, filepath.Base(module)), module); err != nil {
 			return err
 		}
 	}
-	return errors.Join(archive.Close(), buffered.Flush())
+	return nil
 }
 
 func add(archive *cpio.Writer, name, source string) error {
