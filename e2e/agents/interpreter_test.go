@@ -2,22 +2,9 @@
 
 package agents
 
-import (
-	"context"
-	"io"
-	"testing"
-
-	"github.com/coppice/coppice/internal/baseimage"
-)
+import "testing"
 
 const interpreter = "code-interpreter-v1"
-
-func init() {
-	prepare = func() error {
-		_, _, err := baseimage.EnsureVariant(context.Background(), baseimage.CacheDir, interpreter, io.Discard)
-		return err
-	}
-}
 
 func TestE2BCodeInterpreters(t *testing.T) {
 	r := newRig(t)

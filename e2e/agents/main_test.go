@@ -9,6 +9,8 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/http/httputil"
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -39,7 +41,12 @@ func TestMain(m *testing.M) {
 }
 
 // serveSite answers with a header that it was sent, and with that header's digest, which is not masked.
+// It also serves the registry.
 func serveSite(w http.ResponseWriter, r *http.Request) {
+	if strings.HasPrefix(r.URL.Path, "/v2/") {
+		httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: registryAddress}).ServeHTTP(w, r)
+		return
+	}
 	token := r.Header.Get("X-Token")
 	fmt.Fprintf(w, "%s %.4x", token, sha256.Sum256([]byte(token)))
 }

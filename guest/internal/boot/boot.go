@@ -20,7 +20,7 @@ const (
 	modulesDir = "/modules"
 	// The modules that only Docker needs wait in memory until it starts.
 	dockerModulesDir, keptModulesDir = "/docker-modules", "/dev/.coppice/modules"
-	newRoot    = "/disk"
+	newRoot                          = "/disk"
 	// maxOpenFiles replaces the kernel's 4,096, which an init system would raise.
 	maxOpenFiles = 1 << 20
 )

@@ -22,24 +22,16 @@ const (
 type container struct {
 	ID, Name        string
 	NetworkSettings struct{ Networks map[string]endpoint }
+	// external is set if one of its networks leads out.
+	external bool
 }
 
 // endpoint is a container's membership of a network.
 type endpoint struct {
-	EndpointID         string
-	IPAddress, Gateway netip.Addr
+	NetworkID, EndpointID string
+	IPAddress             netip.Addr
 	// Aliases are its extra names, and DNSNames all of them, from Docker 25 on. Links are NAME:ALIAS.
 	Aliases, DNSNames, Links []string
-}
-
-// isInternal reports whether no network of the container leads out.
-func (c container) isInternal() bool {
-	for _, e := range c.NetworkSettings.Networks {
-		if e.Gateway.IsValid() {
-			return false
-		}
-	}
-	return true
 }
 
 // engine asks Docker's daemon. Docker's client, or even Go's, would make the guest daemon much larger.
@@ -78,8 +70,17 @@ func (e *engine) containers(own string) (map[string]container, error) {
 }
 
 func inspect(id string) (c container, _ error) {
-	err := get("/containers/"+id+"/json", &c)
-	return c, err
+	if err := get("/containers/"+id+"/json", &c); err != nil {
+		return c, err
+	}
+	for _, e := range c.NetworkSettings.Networks {
+		var network struct{ Internal bool }
+		if err := get("/networks/"+e.NetworkID, &network); err != nil {
+			return c, err
+		}
+		c.external = c.external || !network.Internal
+	}
+	return c, nil
 }
 
 func get(path string, result any) error {

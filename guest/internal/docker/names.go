@@ -55,7 +55,7 @@ func (s nameServer) answer(query []byte) ([]byte, error) {
 	all, err := s.engine.containers(s.Container)
 	addresses := resolve(strings.TrimSuffix(question.Name.String(), "."), all[s.Container], all)
 	switch {
-	case err != nil || len(addresses) == 0 && all[s.Container].isInternal():
+	case err != nil || len(addresses) == 0 && !all[s.Container].external:
 		reply.RCode = dnsmessage.RCodeServerFailure
 	case len(addresses) == 0:
 		return s.forward(query)

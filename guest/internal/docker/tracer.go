@@ -51,7 +51,7 @@ func runTracer(args []string) error {
 	n.IsInternal = func() bool {
 		if !external {
 			all, _ := engine.containers(n.Container)
-			external = !all[n.Container].isInternal()
+			external = all[n.Container].external
 		}
 		return !external
 	}

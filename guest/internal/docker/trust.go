@@ -20,39 +20,37 @@ import (
 const trustMount = "/dev/.coppice"
 
 // pathInValue matches the files that a variable names.
-var pathInValue = regexp.MustCompile(`/[^\s"']+`)
+var pathInValue = regexp.MustCompile(`/\S+`)
 
-// trustEnv returns the variables that name the sandbox's roots. In the sandbox itself, the programs
-// that the extra ones are for find those roots by default.
-func trustEnv() map[string]string {
-	env := maps.Clone(trust.Env)
-	for _, name := range []string{"CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "CARGO_HTTP_CAINFO"} {
-		env[name] = env["SSL_CERT_FILE"]
-	}
-	return env
+// In the sandbox, these programs find its roots by default. In a container they need a variable, or a
+// file of settings that a variable names.
+var (
+	rootsVariables = []string{"CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO"}
+	settingsFiles  = map[string]string{"APT_CONFIG": `Acquire::https::CaInfo "ROOTS";`, "WGETRC": "ca_certificate = ROOTS"}
+)
+
+// sandboxTrust returns the variables that the sandbox's own programs get, and its roots' path in a
+// container.
+func sandboxTrust() (variables map[string]string, roots string) {
+	variables = map[string]string{}
+	trust.AddTo(variables)
+	return variables, trustMount + variables["SSL_CERT_FILE"]
 }
-
-// settingsFiles are for programs that take their roots only from a file of settings. Each is named by
-// its variable, and ROOTS stands for the roots' path.
-var settingsFiles = map[string]string{"APT_CONFIG": `Acquire::https::CaInfo "ROOTS";`, "WGETRC": "ca_certificate = ROOTS"}
 
 // mountTrust gives the container a copy of each file that the variables name.
 func (b bundle) mountTrust(spec *specs.Spec) error {
+	variables, roots := sandboxTrust()
 	dir, files := b.path("trust"), map[string][]byte{}
-	for _, value := range trustEnv() {
-		for _, path := range pathInValue.FindAllString(value, -1) {
-			if _, read := files[path]; read {
-				continue
-			}
-			content, err := os.ReadFile(path)
-			if err != nil && !errors.Is(err, fs.ErrNotExist) {
-				return err
-			}
+	for _, value := range slices.Compact(slices.Sorted(maps.Values(variables))) {
+		path := pathInValue.FindString(value)
+		if content, err := os.ReadFile(path); err == nil {
 			files[path] = content
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return err
 		}
 	}
 	for name, text := range settingsFiles {
-		files[name] = []byte(strings.ReplaceAll(text, "ROOTS", trustMount+trust.Env["SSL_CERT_FILE"]) + "\n")
+		files[name] = []byte(strings.Replace(text, "ROOTS", roots, 1) + "\n")
 	}
 	for path, content := range files {
 		path = filepath.Join(dir, path)
@@ -66,18 +64,28 @@ func (b bundle) mountTrust(spec *specs.Spec) error {
 
 // withTrust adds the variables to a process's. It keeps one that is set, unless that only names the
 // system's roots, as in distroless images.
-func withTrust(env []string) []string {
-	add := func(name, value string) {
-		if !slices.ContainsFunc(env, func(entry string) bool { return strings.HasPrefix(entry, name+"=") }) {
-			env = append(env, name+"="+value)
-		}
-	}
-	for name, value := range trustEnv() {
-		env = slices.DeleteFunc(env, func(entry string) bool { return entry == name+"="+value })
-		add(name, pathInValue.ReplaceAllString(value, trustMount+"$0"))
+func withTrust(entries []string) []string {
+	variables, roots := sandboxTrust()
+	env := map[string]string{}
+	for _, name := range rootsVariables {
+		env[name] = roots
 	}
 	for name := range settingsFiles {
-		add(name, filepath.Join(trustMount, name))
+		env[name] = filepath.Join(trustMount, name)
 	}
-	return env
+	for _, entry := range entries {
+		name, value, _ := strings.Cut(entry, "=")
+		env[name] = value
+	}
+	trust.AddTo(env)
+	for name, value := range variables {
+		if rest, found := strings.CutPrefix(env[name], value); found {
+			env[name] = pathInValue.ReplaceAllString(value, trustMount+"$0") + rest
+		}
+	}
+	entries = nil
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		entries = append(entries, name+"="+env[name])
+	}
+	return entries
 }

@@ -34,26 +34,14 @@ const bootTime = 5 * time.Minute
 // The driver's kernel, initrd and command line boot under plain QEMU, which needs
 // neither Firecracker nor KVM.
 func TestGuestBoots(t *testing.T) {
-	ctx, conn := bootUnderQEMU(t)
+	ctx, conn := bootUnderQEMU(t, testbed.BaseImage(t), 256, bootTime)
 	then := time.Date(2040, 1, 1, 0, 0, 0, 0, time.UTC)
 	_, err := guestv1.NewControlServiceClient(conn).Bind(ctx, &guestv1.BindRequest{
 		SessionId: "booted", Time: timestamppb.New(then), Entropy: []byte(rand.Text() + rand.Text()), MemoryBytes: 256 << 20, MaxProcesses: 64,
 	}, grpc.WaitForReady(true))
 	require.NoError(t, err)
 
-	run := func(command *coppicev1.Command) (string, *coppicev1.Exit) {
-		stream, err := guestv1.NewWorkServiceClient(conn).ReadOutput(ctx, &guestv1.ReadOutputRequest{Id: strings.ToLower(rand.Text()), Start: command})
-		require.NoError(t, err)
-		var output []byte
-		for {
-			step, err := stream.Recv()
-			require.NoError(t, err)
-			output = append(append(output, step.GetOutput().GetStdout()...), step.GetOutput().GetStderr()...)
-			if exit := step.GetOutput().GetExit(); exit != nil {
-				return strings.TrimSpace(string(output)), exit
-			}
-		}
-	}
+	run := func(command *coppicev1.Command) (string, *coppicev1.Exit) { return runIn(ctx, t, conn, command) }
 	for script, want := range map[string]string{
 		"uname -n; date -u +%Y":                               "^booted\n2040$",
 		"grep ' / ' /proc/mounts":                             "^/dev/vda / ext4 rw,noatime,noinit_itable",
@@ -77,8 +65,22 @@ func TestGuestBoots(t *testing.T) {
 	assert.Equal(t, "alive", output)
 }
 
+func runIn(ctx context.Context, t *testing.T, conn *grpc.ClientConn, command *coppicev1.Command) (string, *coppicev1.Exit) {
+	stream, err := guestv1.NewWorkServiceClient(conn).ReadOutput(ctx, &guestv1.ReadOutputRequest{Id: strings.ToLower(rand.Text()), Start: command})
+	require.NoError(t, err)
+	var output []byte
+	for {
+		step, err := stream.Recv()
+		require.NoError(t, err)
+		output = append(append(output, step.GetOutput().GetStdout()...), step.GetOutput().GetStderr()...)
+		if exit := step.GetOutput().GetExit(); exit != nil {
+			return strings.TrimSpace(string(output)), exit
+		}
+	}
+}
+
 // bootUnderQEMU returns the daemon's connection, and a context that ends with the machine.
-func bootUnderQEMU(t *testing.T) (context.Context, *grpc.ClientConn) {
+func bootUnderQEMU(t *testing.T, disk string, mebibytes int, limit time.Duration) (context.Context, *grpc.ClientConn) {
 	d, err := newDriver(t, kernelSettings(t))
 	require.NoError(t, err)
 	// The daemon's vsock connection is looped back to the relay.
@@ -94,13 +96,13 @@ func bootUnderQEMU(t *testing.T) (context.Context, *grpc.ClientConn) {
 	listener, err := net.Listen("unix", s.path("channel"))
 	require.NoError(t, err)
 
-	ctx, cancel := context.WithTimeout(t.Context(), bootTime)
+	ctx, cancel := context.WithTimeout(t.Context(), limit)
 	qemu := exec.CommandContext(ctx, "qemu-system-x86_64", append(strings.Fields(fmt.Sprintf(`
-		-M microvm -accel tcg -cpu max -m 256 -nodefaults -display none -no-reboot -serial stdio
+		-M microvm -accel tcg -cpu max -m %d -nodefaults -display none -no-reboot -serial stdio
 		-drive id=disk,if=none,format=raw,snapshot=on,file=%s -device virtio-blk-device,drive=disk
 		-netdev hubport,id=nowhere,hubid=0 -device virtio-net-device,netdev=nowhere
 		-chardev socket,id=channel,path=%s -device virtio-serial-device -device virtserialport,chardev=channel,nr=1`,
-		testbed.BaseImage(t), s.path("channel"))),
+		mebibytes, disk, s.path("channel"))),
 		"-kernel", files[jailKernel], "-initrd", files[jailInitrd], "-append", args)...)
 	var console bytes.Buffer
 	qemu.Stdout, qemu.Stderr = &console, &console
