@@ -35,7 +35,7 @@ func startDaemon(extra []string) error {
 	if err := errors.Join(mountState(stateDir), mountState("/run/containerd"), os.MkdirAll(programsDir, 0o755)); err != nil {
 		return err
 	}
-	args := []string{"dockerd", "--pidfile=" + stateDir + "/docker.pid", "--cgroup-parent=" + cgroup.Containers}
+	args := []string{"dockerd", "--exec-root=" + stateDir, "--pidfile=" + stateDir + "/docker.pid", "--cgroup-parent=" + cgroup.Containers}
 	err = standIn(runtimeName)
 	if machine.IsGVisor() {
 		// Containers share the sandbox's network stack, so nothing is forwarded or translated.

@@ -85,7 +85,8 @@ func resolve(name string, own container, all map[string]container) (addresses []
 			e := other.NetworkSettings.Networks[network]
 			names := slices.Concat(e.DNSNames, e.Aliases, []string{strings.TrimPrefix(other.Name, "/")})
 			if network != defaultNetwork && e.IPAddress.Is4() && slices.ContainsFunc(names, isWanted) {
-				addresses = append(addresses, sharednet.ServerAddress(e.IPAddress))
+				server, _ := sharednet.FindContainer(e.IPAddress)
+				addresses = append(addresses, server)
 			}
 		}
 	}

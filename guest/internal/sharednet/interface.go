@@ -84,13 +84,9 @@ func localAddresses() (own []netip.Addr, containers map[int][]netip.Addr) {
 	return own, containers
 }
 
-// ServerAddress returns the address on which a container's servers listen, given any of its addresses.
-func ServerAddress(address netip.Addr) netip.Addr {
-	server, _ := findContainer(address)
-	return server
-}
-
-func findContainer(address netip.Addr) (server netip.Addr, found bool) {
+// FindContainer returns the address on which a container's servers listen, given any of its addresses.
+// It returns any other address unchanged.
+func FindContainer(address netip.Addr) (server netip.Addr, found bool) {
 	_, containers := localAddresses()
 	for _, addresses := range containers {
 		if slices.Contains(addresses, address) {

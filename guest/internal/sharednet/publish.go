@@ -30,7 +30,8 @@ func Publish(protocol string, public, container netip.AddrPort) error {
 	}
 	// The container gets its interface only after its ports are published.
 	dial := func() (net.Conn, error) {
-		return (&net.Dialer{KeepAlive: -1}).Dial(protocol, netip.AddrPortFrom(ServerAddress(container.Addr()), container.Port()).String())
+		server, _ := FindContainer(container.Addr())
+		return (&net.Dialer{KeepAlive: -1}).Dial(protocol, netip.AddrPortFrom(server, container.Port()).String())
 	}
 	for _, address := range addresses {
 		switch at := netip.AddrPortFrom(address, public.Port()); protocol {

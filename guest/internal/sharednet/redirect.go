@@ -67,7 +67,7 @@ func (i Interface) connect(s socket, asked netip.AddrPort) error {
 		// Servers such as PostgreSQL and Redis trust a client by this address.
 		return s.connectFrom(localhost, netip.AddrPortFrom(server, asked.Port()))
 	}
-	server, isContainer := findContainer(address)
+	server, isContainer := FindContainer(address)
 	switch {
 	case isContainer:
 		return s.connectFrom(i.Address, netip.AddrPortFrom(server, asked.Port()))
