@@ -41,7 +41,7 @@ var variants = map[string]Variant{
 	},
 	"docker": {
 		// Debian 12 has neither buildx nor version 2 of Compose.
-		packages: "docker-buildx,docker-cli,docker-compose,docker.io,xz-utils", suite: "trixie",
+		packages: "crun,docker-buildx,docker-cli,docker-compose,docker.io,xz-utils", suite: "trixie",
 		// The guest daemon's program sets Docker up for the kernel that it finds.
 		Start: []string{"sudo", "/proc/1/exe", "dockerd"}, Ready: []string{"docker", "version"},
 		MemoryBytes: 2 * units.GiB,

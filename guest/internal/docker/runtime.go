@@ -19,7 +19,7 @@ const runtimeName = "runc"
 // runRuntime prepares a container or a process of one, and then replaces this process with runc.
 func runRuntime(args []string) error {
 	runtime.LockOSThread() // The thread that is traced must be the one that executes runc.
-	runc, err := findOriginal(runtimeName)
+	runc, err := findRuntime()
 	if err != nil {
 		return err
 	}
@@ -27,11 +27,21 @@ func runRuntime(args []string) error {
 		report(flagValue(args, "--log"), err)
 		return err
 	}
-	if machine.IsGVisor() {
-		// This makes runc carry on when it cannot attach its filter for devices.
-		args = append([]string{"--rootless=true"}, args...)
+	return os.NewSyscallError("exec "+runc[0], unix.Exec(runc[0], append(runc, args...), os.Environ()))
+}
+
+// findRuntime returns the path of runc or its equivalent, and flags for it.
+func findRuntime() ([]string, error) {
+	runc, err := findOriginal(runtimeName)
+	if !machine.IsGVisor() {
+		return []string{runc}, err
 	}
-	return os.NewSyscallError("exec runc", unix.Exec(runc, append([]string{runtimeName}, args...), os.Environ()))
+	// runc fails if the sandbox is paused between the creation of a container and its start.
+	if crun, err := findOriginal("crun"); err == nil {
+		return []string{crun}, nil
+	}
+	// This flag makes runc carry on when it cannot attach its filter for devices.
+	return []string{runc, "--rootless=true"}, err
 }
 
 func prepare(args []string) error {
@@ -68,6 +78,9 @@ func (b bundle) prepare(buildStep bool) error {
 		spec.Process.Env = withTrust(spec.Process.Env)
 		if !machine.IsGVisor() {
 			return nil
+		}
+		if resources := spec.Linux.Resources; resources != nil {
+			resources.BlockIO = nil // Docker always names this controller, which gVisor lacks.
 		}
 		return b.shareNetwork(&spec, buildStep)
 	})
