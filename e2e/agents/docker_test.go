@@ -152,3 +152,15 @@ func TestDockerComposeSurvivesSnapshots(t *testing.T) {
 	}))
 	assert.Equal(t, []string{"start", "start"}, r.lines(fork, "docker run --rm -v app_data:/data app-one cat /built /data/starts"))
 }
+
+// A container's connections pass through its tracer, and a snapshot can come at any point of that.
+func TestDockerIsSavedWhileConnecting(t *testing.T) {
+	r := newRig(t)
+	id := r.createDocker()
+	r.sh(id, "docker run -d --name busy tools curl -s 'http://localhost:1/[1-100000000]'")
+	for range 8 {
+		r.coppice("snapshot", "--full", id)
+	}
+	r.coppice("rollback", id, r.coppice("snapshot", "--full", id))
+	assert.Equal(t, "curl", r.sh(id, "sleep 1; docker exec busy cat /proc/1/comm"))
+}

@@ -37,7 +37,7 @@ func (b bundle) startTracer(device *os.File) error {
 	if failure, err := io.ReadAll(output); err != nil || len(failure) > 0 {
 		return errors.Join(err, fmt.Errorf("set up the container's network: %s", failure))
 	}
-	return sharednet.StopAtSocketCalls()
+	return sharednet.TrapSocketCalls()
 }
 
 func runTracer(args []string) error {

@@ -1,50 +1,44 @@
 package sharednet
 
 import (
+	"bytes"
 	"errors"
 	"math"
 	"os"
 	"runtime"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// StopAtSocketCalls makes the calling thread, and all that it starts, stop for its tracer at bind and
-// connect, and when a debugger starts a program. gVisor has no seccomp notifications, which would need
-// no tracer.
-func StopAtSocketCalls() error {
-	const (
-		load, equals, result = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, unix.BPF_RET | unix.BPF_K
-		// These are offsets in struct seccomp_data.
-		number, firstArgument = 0, 16
-	)
-	filter := []unix.SockFilter{
-		{Code: load, K: number},
-		{Code: equals, K: unix.SYS_BIND, Jt: 4},
-		{Code: equals, K: unix.SYS_CONNECT, Jt: 3},
-		{Code: equals, K: unix.SYS_PTRACE, Jf: 3},
-		{Code: load, K: firstArgument},
-		{Code: equals, K: unix.PTRACE_TRACEME, Jf: 1},
-		{Code: result, K: unix.SECCOMP_RET_TRACE},
-		{Code: result, K: unix.SECCOMP_RET_ALLOW},
-	}
-	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(&program))); errno != 0 {
-		return os.NewSyscallError("seccomp", errno)
-	}
-	return nil
+const (
+	// syscallStop is the signal that a stop at the entry or the exit of a system call reports.
+	syscallStop = unix.SIGTRAP | 0x80
+	// noCall is the number of the current system call of a thread that is not in one.
+	noCall = math.MaxUint64
+)
+
+var syscallInstruction = []byte{0x0f, 0x05}
+
+// tracer handles the stops of a container's threads. Any request can fail because a thread has been
+// killed, so those errors are ignored.
+type tracer struct {
+	Interface
+	// passing has the original sixth argument of each thread that is repeating a call with the pass.
+	passing map[int]uint64
 }
 
 // Trace redirects the socket calls of a thread and of its descendants, until all have ended. It calls
 // attached once they can no longer escape it.
 func (i Interface) Trace(tid int, attached func()) error {
 	runtime.LockOSThread() // A tracer is one thread.
-	const options = unix.PTRACE_O_TRACESECCOMP | unix.PTRACE_O_TRACECLONE | unix.PTRACE_O_TRACEFORK | unix.PTRACE_O_TRACEVFORK | unix.PTRACE_O_EXITKILL
+	const options = unix.PTRACE_O_TRACECLONE | unix.PTRACE_O_TRACEFORK | unix.PTRACE_O_TRACEVFORK | unix.PTRACE_O_TRACESYSGOOD | unix.PTRACE_O_EXITKILL
 	if err := ptrace(unix.PTRACE_SEIZE, tid, options); err != nil {
 		return os.NewSyscallError("ptrace", err)
 	}
 	attached()
+	t := tracer{i, map[int]uint64{}}
 	for {
 		var status unix.WaitStatus
 		switch tid, err := unix.Wait4(-1, &status, unix.WALL, nil); {
@@ -54,47 +48,83 @@ func (i Interface) Trace(tid int, attached func()) error {
 		case err != nil:
 			return os.NewSyscallError("wait4", err)
 		case status.Stopped():
-			_ = i.resume(tid, status) // The thread may have been killed.
+			_ = t.resume(tid, int(status>>16), status.StopSignal())
+		default:
+			delete(t.passing, tid)
 		}
 	}
 }
 
-func (i Interface) resume(tid int, status unix.WaitStatus) error {
-	switch event, signal := status>>16, status.StopSignal(); {
-	case event == 0:
-		return unix.PtraceCont(tid, int(signal))
-	case event == unix.PTRACE_EVENT_SECCOMP:
-		return i.resumeCall(tid)
-	case event == unix.PTRACE_EVENT_STOP && signal != unix.SIGTRAP:
-		return ptrace(unix.PTRACE_LISTEN, tid, 0) // It stays stopped until SIGCONT.
-	}
-	return unix.PtraceCont(tid, 0)
-}
-
-// resumeCall lets a system call run, or skips it and supplies its result.
-func (i Interface) resumeCall(tid int) error {
+func (t tracer) resume(tid, event int, signal unix.Signal) error {
 	var r unix.PtraceRegs
 	if err := unix.PtraceGetRegs(tid, &r); err != nil {
 		return err
 	}
-	if r.Orig_rax == unix.SYS_PTRACE {
-		return unix.PtraceDetach(tid) // A thread can have only one tracer.
-	}
-	if err := i.redirect(tid, r); !errors.Is(err, errProceed) {
-		errno, _ := errors.AsType[unix.Errno](err)
-		r.Orig_rax, r.Rax = math.MaxUint64, -uint64(errno)
-		if err := unix.PtraceSetRegs(tid, &r); err != nil {
-			return err
+	if original, ok := t.passing[tid]; ok {
+		if signal == syscallStop && -r.Rax == uint64(unix.ENOSYS) {
+			return unix.PtraceSyscall(tid, 0) // The call is only starting.
 		}
+		delete(t.passing, tid)
+		r.R9 = original
+		_ = unix.PtraceSetRegs(tid, &r)
 	}
-	return unix.PtraceCont(tid, 0)
+	switch {
+	case event == unix.PTRACE_EVENT_STOP && signal != unix.SIGTRAP:
+		return ptrace(unix.PTRACE_LISTEN, tid, 0) // It stays stopped until SIGCONT.
+	case event != 0 || signal == syscallStop:
+		return unix.PtraceCont(tid, 0)
+	}
+	trapped, fromFilter := isTrapped(tid, r), signal == unix.SIGSYS && hasTrapTag(tid)
+	switch {
+	case trapped && fromFilter:
+		return t.finishCall(tid, r)
+	case trapped:
+		// Another signal has come first. The thread repeats the call after handling it.
+		_ = repeatCall(tid, r)
+	case fromFilter:
+		signal = 0
+	}
+	return unix.PtraceCont(tid, int(signal))
 }
 
-func (i Interface) redirect(tid int, r unix.PtraceRegs) error {
-	// A container's own seccomp filter can stop it at other calls.
-	if r.Orig_rax != unix.SYS_BIND && r.Orig_rax != unix.SYS_CONNECT {
-		return unix.ENOSYS
+// isTrapped reports whether the filter has just refused a call, which leaves its number as its result.
+func isTrapped(tid int, r unix.PtraceRegs) bool {
+	if r.Rax != r.Orig_rax || !slices.Contains([]uint64{unix.SYS_BIND, unix.SYS_CONNECT, unix.SYS_PTRACE}, r.Rax) {
+		return false
 	}
+	previous := make([]byte, len(syscallInstruction))
+	_, _ = unix.PtracePeekText(tid, uintptr(r.Rip)-uintptr(len(previous)), previous)
+	return bytes.Equal(previous, syscallInstruction)
+}
+
+func hasTrapTag(tid int) bool {
+	var info unix.Siginfo
+	_, _, errno := unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_GETSIGINFO, uintptr(tid), 0, uintptr(unsafe.Pointer(&info)), 0, 0)
+	return errno == 0 && info.Errno == trapTag
+}
+
+// finishCall supplies the result of a trapped call, or has the thread repeat it with the pass.
+func (t tracer) finishCall(tid int, r unix.PtraceRegs) error {
+	if r.Orig_rax == unix.SYS_PTRACE {
+		r.R9 = pass
+		return errors.Join(repeatCall(tid, r), unix.PtraceDetach(tid)) // A thread can have only one tracer.
+	}
+	err := t.redirect(tid, r)
+	if errors.Is(err, errProceed) {
+		t.passing[tid], r.R9 = r.R9, pass
+		return errors.Join(repeatCall(tid, r), unix.PtraceSyscall(tid, 0))
+	}
+	errno, _ := errors.AsType[unix.Errno](err)
+	r.Orig_rax, r.Rax = noCall, -uint64(errno)
+	return errors.Join(unix.PtraceSetRegs(tid, &r), unix.PtraceCont(tid, 0))
+}
+
+func repeatCall(tid int, r unix.PtraceRegs) error {
+	r.Orig_rax, r.Rip = noCall, r.Rip-uint64(len(syscallInstruction))
+	return unix.PtraceSetRegs(tid, &r)
+}
+
+func (t tracer) redirect(tid int, r unix.PtraceRegs) error {
 	address, ok := readAddress(tid, r.Rsi, r.Rdx)
 	if !ok {
 		return errProceed
@@ -105,9 +135,9 @@ func (i Interface) redirect(tid int, r unix.PtraceRegs) error {
 	}
 	defer unix.Close(s.fd)
 	if r.Orig_rax == unix.SYS_BIND {
-		return i.bind(s, address)
+		return t.bind(s, address)
 	}
-	return i.connect(s, address)
+	return t.connect(s, address)
 }
 
 func ptrace(request, tid int, data uintptr) error {
