@@ -43,7 +43,7 @@ func buildCommand() *cobra.Command {
 	cmd := out.AddFlags(&cobra.Command{
 		Use: "build NAME[:TAG] (--image REF | --dockerfile FILE | --session ID[@SNAPSHOT])", Short: "Build a template and print its digest", Args: command.Args(1, 1),
 		Long: "Build a template and print its digest. Steps run in a sandbox, which reaches only what --allow names.\n" +
-			"With no source, NAME is one that Coppice has a recipe for, and that root builds from Debian's\npackages: " + strings.Join(baseimage.Variants(), " or ") + ".",
+			"With no source, NAME is one that Coppice has a recipe for, and that root builds from Debian's\npackages: " + strings.Join(baseimage.Variants(), ", ") + ".",
 		RunE: command.Connected(func(ctx context.Context, c *client.Client, args []string) error {
 			ctx, stop := command.Interruptible(ctx)
 			defer stop()
