@@ -14,13 +14,16 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/coppice/coppice/guest/internal/boot"
+	"github.com/coppice/coppice/guest/internal/buildhelper"
 	"github.com/coppice/coppice/guest/internal/cgroup"
 	"github.com/coppice/coppice/guest/internal/channel"
 	"github.com/coppice/coppice/guest/internal/files"
 	"github.com/coppice/coppice/guest/internal/machine"
 	"github.com/coppice/coppice/guest/internal/process"
+	"github.com/coppice/coppice/guest/internal/profile"
 	"github.com/coppice/coppice/guest/internal/server"
 	"github.com/coppice/coppice/guest/internal/stream"
+	"github.com/coppice/coppice/internal/buildtask"
 	"github.com/coppice/coppice/internal/rpc"
 )
 
@@ -41,7 +44,11 @@ func Main(options ...grpc.ServerOption) {
 	flag.StringVar(&virtual.Disk, "disk", "", "in a virtual machine, the device to mount as the root")
 	flag.TextVar(&virtual.Address, "address", netip.Prefix{}, "in a virtual machine, its address and prefix length")
 	flag.TextVar(&virtual.Gateway, "gateway", netip.Addr{}, "in a virtual machine, its default route")
+	task := flag.String(buildtask.Flag, "", "do a builder's task and exit, instead of being the daemon")
 	flag.Parse()
+	if *task != "" {
+		buildhelper.Main(*task)
+	}
 	log.Fatal(run(*target, virtual, options))
 }
 
@@ -75,7 +82,10 @@ func run(target string, virtual boot.Machine, options []grpc.ServerOption) error
 	if err := machine.PrepareNames(); err != nil {
 		log.Printf("names may not resolve: %v", err) // A full or damaged disk must still boot.
 	}
-	files.RemoveUnfinishedUploads()
+	files.RecoverUploads()
+	if err := profile.Install(); err != nil {
+		log.Printf("login shells may lose the session's PATH: %v", err)
+	}
 	streams := stream.NewPool(stream.DefaultLimits, host.Connected)
 	processes, err := process.NewTable(streams, groups)
 	if err != nil {
