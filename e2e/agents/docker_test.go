@@ -97,13 +97,13 @@ func TestDockerRun(t *testing.T) {
 	assert.Equal(t, "7", r.sh(id, "docker run --rm tools sh -c 'exit 7' || echo $?"))
 
 	r.sh(id, `docker run -d --name web -p 81:81 -p 9000:9000 tools sh -c 'trap "exit 3" TERM; echo web >/www/index.html
-		httpd -p 127.0.0.1:9000 -h /www; httpd -p 80 -h /www; touch /tmp/ready; while sleep 0.1; do :; done'
+		httpd -p 127.0.0.1:9000 -h /www; httpd -p [::1]:9001 -h /www; httpd -p 80 -h /www; touch /tmp/ready; while sleep 0.1; do :; done'
 		docker exec web sh -c 'until [ -e /tmp/ready ]; do sleep 0.1; done'`)
 	web := r.sh(id, "docker inspect -f '{{.NetworkSettings.IPAddress}}' web")
-	assert.Equal(t, []string{"web", "web"}, r.lines(id, "docker run --rm --network container:web tools curl -fsS localhost localhost:9000"))
+	assert.Equal(t, strings.Fields("web web web web"), r.lines(id, "docker run --rm --network container:web tools curl -fsSg 127.0.0.1 [::1] localhost:9000 [::1]:9001"))
 	// Only the first is open: the others are another container's, only on localhost, or only published.
-	assert.Equal(t, []string{"0", "7", "7", "7"}, r.lines(id, "docker run --rm tools sh -c 'for url in "+
-		web+" localhost "+web+":9000 "+web+":81; do curl -so /dev/null $url; echo $?; done'"))
+	assert.Equal(t, strings.Fields("0 7 7 7 7"), r.lines(id, "docker run --rm tools sh -c 'for url in "+
+		web+" localhost [::1]:9001 "+web+":9000 "+web+":81; do curl -gso /dev/null $url; echo $?; done'"))
 	r.sh(id, "docker run --rm tools ping -c1 -W5 "+web)
 
 	assert.Equal(t, "137", r.sh(id, "docker run --rm tools dd if=/dev/zero of=/dev/null bs=1100M || echo $?"))

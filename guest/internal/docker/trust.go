@@ -22,12 +22,9 @@ const trustMount = "/dev/.coppice"
 // pathInValue matches the files that a variable names.
 var pathInValue = regexp.MustCompile(`/\S+`)
 
-// In the sandbox, these programs find its roots by default. In a container they need a variable, or a
-// file of settings that a variable names.
-var (
-	rootsVariables = []string{"CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO"}
-	settingsFiles  = map[string]string{"APT_CONFIG": `Acquire::https::CaInfo "ROOTS";`, "WGETRC": "ca_certificate = ROOTS"}
-)
+// settingsFiles are for programs that take other roots only from a file of settings, by the variable
+// that names the file.
+var settingsFiles = map[string]string{"APT_CONFIG": `Acquire::https::CaInfo "ROOTS";`, "WGETRC": "ca_certificate = ROOTS"}
 
 // sandboxTrust returns the variables that the sandbox's own programs get, and its roots' path in a
 // container.
@@ -66,10 +63,7 @@ func (b bundle) mountTrust(spec *specs.Spec) error {
 // system's roots, as in distroless images.
 func withTrust(entries []string) []string {
 	variables, roots := sandboxTrust()
-	env := map[string]string{}
-	for _, name := range rootsVariables {
-		env[name] = roots
-	}
+	env := map[string]string{"CARGO_HTTP_CAINFO": roots}
 	for name := range settingsFiles {
 		env[name] = filepath.Join(trustMount, name)
 	}

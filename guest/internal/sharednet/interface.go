@@ -58,11 +58,14 @@ func NewInterface(addresses []netip.Addr, portsDir string) (_ Interface, _ *os.F
 	return Interface{Name: request.Name(), Index: link.Attrs().Index, Address: slices.MinFunc(addresses, netip.Addr.Compare), PortsDir: portsDir}, device, err
 }
 
-// loopback is where the container's servers for localhost really listen.
-func (i Interface) loopback() netip.Addr { return i.privateAddress(1) }
+// A container has an address in each of these parts of 127.0.0.0/8. The first two stand for its
+// 127.0.0.1 and its ::1.
+const loopbackBlock, loopback6Block, nameServerBlock = 1, 2, 3
 
 // NameServer is the address for the container's name server.
-func (i Interface) NameServer() netip.AddrPort { return netip.AddrPortFrom(i.privateAddress(2), 53) }
+func (i Interface) NameServer() netip.AddrPort {
+	return netip.AddrPortFrom(i.privateAddress(nameServerBlock), 53)
+}
 
 func (i Interface) privateAddress(block byte) netip.Addr {
 	return netip.AddrFrom4([4]byte{127, block, byte(i.Index >> 8), byte(i.Index)})

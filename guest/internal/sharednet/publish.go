@@ -26,7 +26,7 @@ func Publish(protocol string, public, container netip.AddrPort) error {
 	case netip.IPv4Unspecified():
 		addresses, _ = localAddresses()
 	case netip.IPv6Unspecified():
-		return nil // Docker asks for each family separately.
+		addresses[0] = netip.IPv6Loopback() // Docker asks for each family separately.
 	}
 	// The container gets its interface only after its ports are published.
 	dial := func() (net.Conn, error) {

@@ -23,26 +23,24 @@ var errProceed = errors.New("not redirected")
 func (i Interface) bind(s socket, asked netip.AddrPort) error {
 	address := asked.Addr()
 	switch {
-	case !address.IsUnspecified() && (!address.Is4() || !address.IsLoopback()):
-		return errProceed
-	case address.Is6() && s.option(unix.IPPROTO_IPV6, unix.IPV6_V6ONLY) != 0:
-		// Containers have no IPv6, but many servers insist on listening. Ports are counted by device.
-		_ = unix.BindToDevice(s.fd, i.Name)
-		return errProceed
-	case asked.Port() == 0 && !s.isStream():
+	case !address.IsUnspecified() && !address.IsLoopback(), asked.Port() == 0 && !s.isStream():
 		return errProceed
 	case asked.Port() == 0, address.IsLoopback() && !s.isStream():
 		// A port that the kernel picks is free anyway, and datagrams need no connect to reach localhost.
+	case address.IsLoopback() && address.Is4():
+		address = i.privateAddress(loopbackBlock)
 	case address.IsLoopback():
-		address = i.loopback()
+		address = i.privateAddress(loopback6Block)
+		s.allowIPv4()
+	case s.isOnlyIPv6():
+		// Containers have no IPv6, but many servers insist on listening. Ports are counted by device.
+		_ = unix.BindToDevice(s.fd, i.Name)
+		return errProceed
 	default:
 		address = i.Address
 	}
 	if err := s.bind(netip.AddrPortFrom(address, asked.Port())); err != nil {
 		return err
-	}
-	if address.IsUnspecified() {
-		address = localhost
 	}
 	record := i.portRecord(s, s.localPort())
 	_ = os.Remove(record)
@@ -56,13 +54,17 @@ func (i Interface) connect(s socket, asked netip.AddrPort) error {
 	switch {
 	case asked == dockerNameServer || asked == i.NameServer():
 		return s.connect(i.NameServer())
-	case address.Is6():
-		return errProceed
 	case address.IsLoopback() || address.IsUnspecified():
 		target, _ := os.Readlink(i.portRecord(s, asked.Port()))
 		server, err := netip.ParseAddr(target)
 		if err != nil {
-			server = i.loopback()
+			server = i.privateAddress(loopbackBlock)
+		}
+		if server.IsUnspecified() || server == localhost || server == netip.IPv6Loopback() {
+			return errProceed // The server is where it asked to be.
+		}
+		if address.Is6() {
+			s.allowIPv4()
 		}
 		// Servers such as PostgreSQL and Redis trust a client by this address.
 		return s.connectFrom(localhost, netip.AddrPortFrom(server, asked.Port()))

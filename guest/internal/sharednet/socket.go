@@ -60,6 +60,13 @@ func (s socket) option(level, name int) int {
 
 func (s socket) isStream() bool { return s.kind == unix.SOCK_STREAM }
 
+func (s socket) isOnlyIPv6() bool {
+	return s.domain == unix.AF_INET6 && s.option(unix.IPPROTO_IPV6, unix.IPV6_V6ONLY) != 0
+}
+
+// allowIPv4 lets an IPv6 socket use mapped addresses. If it fails, so does the next call.
+func (s socket) allowIPv4() { _ = unix.SetsockoptInt(s.fd, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 0) }
+
 func (s socket) sockaddr(address netip.AddrPort) unix.Sockaddr {
 	if s.domain == unix.AF_INET && address.Addr().Is4() {
 		return &unix.SockaddrInet4{Addr: address.Addr().As4(), Port: int(address.Port())}
