@@ -1,0 +1,148 @@
+package sharednet
+
+import (
+	"bytes"
+	"errors"
+	"math"
+	"os"
+	"runtime"
+	"slices"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// syscallStop is the signal that a stop at the entry or the exit of a system call reports.
+	syscallStop = unix.SIGTRAP | 0x80
+	// noCall is the number of the current system call of a thread that is not in one.
+	noCall = math.MaxUint64
+)
+
+var syscallInstruction = []byte{0x0f, 0x05}
+
+// tracer handles the stops of a container's threads. Any request can fail because a thread has been
+// killed, so those errors are ignored.
+type tracer struct {
+	Interface
+	// passing has the original sixth argument of each thread that is repeating a call with the pass.
+	passing map[int]uint64
+}
+
+// Trace redirects the socket calls of a thread and of its descendants, until all have ended. It calls
+// attached once they can no longer escape it.
+func (i Interface) Trace(tid int, attached func()) error {
+	runtime.LockOSThread() // A tracer is one thread.
+	const options = unix.PTRACE_O_TRACECLONE | unix.PTRACE_O_TRACEFORK | unix.PTRACE_O_TRACEVFORK | unix.PTRACE_O_TRACESYSGOOD | unix.PTRACE_O_EXITKILL
+	if err := ptrace(unix.PTRACE_SEIZE, tid, options); err != nil {
+		return os.NewSyscallError("ptrace", err)
+	}
+	attached()
+	t := tracer{i, map[int]uint64{}}
+	for {
+		var status unix.WaitStatus
+		switch tid, err := unix.Wait4(-1, &status, unix.WALL, nil); {
+		case errors.Is(err, unix.ECHILD):
+			return nil
+		case errors.Is(err, unix.EINTR):
+		case err != nil:
+			return os.NewSyscallError("wait4", err)
+		case status.Stopped():
+			_ = t.resume(tid, int(status>>16), status.StopSignal())
+		default:
+			delete(t.passing, tid)
+		}
+	}
+}
+
+func (t tracer) resume(tid, event int, signal unix.Signal) error {
+	var r unix.PtraceRegs
+	if err := unix.PtraceGetRegs(tid, &r); err != nil {
+		return err
+	}
+	if original, ok := t.passing[tid]; ok {
+		if signal == syscallStop && -r.Rax == uint64(unix.ENOSYS) {
+			return unix.PtraceSyscall(tid, 0) // The call is only starting.
+		}
+		delete(t.passing, tid)
+		r.R9 = original
+		_ = unix.PtraceSetRegs(tid, &r)
+	}
+	switch {
+	case event == unix.PTRACE_EVENT_STOP && signal != unix.SIGTRAP:
+		return ptrace(unix.PTRACE_LISTEN, tid, 0) // It stays stopped until SIGCONT.
+	case event != 0 || signal == syscallStop:
+		return unix.PtraceCont(tid, 0)
+	}
+	trapped, fromFilter := isTrapped(tid, r), signal == unix.SIGSYS && hasTrapTag(tid)
+	switch {
+	case trapped && fromFilter:
+		return t.finishCall(tid, r)
+	case trapped:
+		// Another signal has come first. The thread repeats the call after handling it.
+		_ = repeatCall(tid, r)
+	case fromFilter:
+		signal = 0
+	}
+	return unix.PtraceCont(tid, int(signal))
+}
+
+// isTrapped reports whether the filter has just refused a call, which leaves its number as its result.
+func isTrapped(tid int, r unix.PtraceRegs) bool {
+	if r.Rax != r.Orig_rax || !slices.Contains([]uint64{unix.SYS_BIND, unix.SYS_CONNECT, unix.SYS_PTRACE}, r.Rax) {
+		return false
+	}
+	previous := make([]byte, len(syscallInstruction))
+	_, _ = unix.PtracePeekText(tid, uintptr(r.Rip)-uintptr(len(previous)), previous)
+	return bytes.Equal(previous, syscallInstruction)
+}
+
+func hasTrapTag(tid int) bool {
+	var info unix.Siginfo
+	_, _, errno := unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_GETSIGINFO, uintptr(tid), 0, uintptr(unsafe.Pointer(&info)), 0, 0)
+	return errno == 0 && info.Errno == trapTag
+}
+
+// finishCall supplies the result of a trapped call, or has the thread repeat it with the pass.
+func (t tracer) finishCall(tid int, r unix.PtraceRegs) error {
+	if r.Orig_rax == unix.SYS_PTRACE {
+		r.R9 = pass
+		return errors.Join(repeatCall(tid, r), unix.PtraceDetach(tid)) // A thread can have only one tracer.
+	}
+	err := t.redirect(tid, r)
+	if errors.Is(err, errProceed) {
+		t.passing[tid], r.R9 = r.R9, pass
+		return errors.Join(repeatCall(tid, r), unix.PtraceSyscall(tid, 0))
+	}
+	errno, _ := errors.AsType[unix.Errno](err)
+	r.Orig_rax, r.Rax = noCall, -uint64(errno)
+	return errors.Join(unix.PtraceSetRegs(tid, &r), unix.PtraceCont(tid, 0))
+}
+
+func repeatCall(tid int, r unix.PtraceRegs) error {
+	r.Orig_rax, r.Rip = noCall, r.Rip-uint64(len(syscallInstruction))
+	return unix.PtraceSetRegs(tid, &r)
+}
+
+func (t tracer) redirect(tid int, r unix.PtraceRegs) error {
+	address, ok := readAddress(tid, r.Rsi, r.Rdx)
+	if !ok {
+		return errProceed
+	}
+	s, ok := borrowSocket(tid, int(int32(r.Rdi)))
+	if !ok {
+		return errProceed
+	}
+	defer unix.Close(s.fd)
+	if r.Orig_rax == unix.SYS_BIND {
+		return t.bind(s, address)
+	}
+	return t.connect(s, address)
+}
+
+func ptrace(request, tid int, data uintptr) error {
+	if _, _, errno := unix.Syscall6(unix.SYS_PTRACE, uintptr(request), uintptr(tid), 0, data, 0, 0); errno != 0 {
+		return errno
+	}
+	return nil
+}
