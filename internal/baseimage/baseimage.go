@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/sha256"
 	_ "embed"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -34,6 +35,12 @@ var Env = map[string]string{
 
 //go:embed recipe.sh
 var recipe string
+
+// debianKeys are the public keys that sign Debian 12 and 13, from its package debian-archive-keyring.
+// A host's own may be missing or too old.
+//
+//go:embed debian-keys.gpg
+var debianKeys []byte
 
 // Path returns the image's path in cacheDir. It changes whenever the recipe does.
 func Path(cacheDir string) string {
@@ -86,10 +93,14 @@ func build(ctx context.Context, path string, log io.Writer, extra extraArgs) err
 	if err != nil {
 		return err
 	}
-	image := filepath.Join(scratch, "image")
+	image, keys := filepath.Join(scratch, "image"), filepath.Join(scratch, "keys.gpg")
+	// apt reads them as a user of its own, whatever the umask is.
+	if err := errors.Join(os.WriteFile(keys, debianKeys, 0o644), os.Chmod(keys, 0o644), os.Chmod(scratch, 0o755)); err != nil {
+		return err
+	}
 	cmd := exec.CommandContext(ctx, "/bin/sh", "-c", "umask 022\n"+recipe, "recipe.sh", filepath.Join(scratch, "tree"), image)
 	cmd.Args = append(cmd.Args, args...)
-	cmd.Env = append(os.Environ(), "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
+	cmd.Env = append(os.Environ(), "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin", "KEYS="+keys)
 	cmd.Stdout, cmd.Stderr = log, log
 	if err := runIsolated(cmd); err != nil {
 		return err

@@ -1,13 +1,18 @@
 #!/bin/sh
 # Builds the base template: recipe.sh TREE IMAGE. TREE is scratch space. With PACKAGES, LIB and
 # optionally Debian's SUITE after those, it adds the first two, LIB to /usr/local/lib, and IMAGE is a
-# tar archive.
+# tar archive. KEYS names a file with Debian's keys, and DEBIAN_MIRROR may name a mirror.
 set -eu
 tree=$1
 image=$2
+suite=${5:-bookworm}
+official=http://deb.debian.org/debian
+
+# sources MIRROR prints apt's sources. Options may stand before the mirror.
+sources() { printf 'deb %s main\n' "$1 $suite" "$1 $suite-updates" "$1-security $suite-security"; }
 
 # shellcheck disable=SC2016 # mmdebstrap expands $1 in its hooks.
-mmdebstrap --mode=root --variant=apt \
+sources "[signed-by=$KEYS] ${DEBIAN_MIRROR:-$official}" | mmdebstrap --mode=root --variant=apt \
 	--include=bash,ca-certificates,curl,git,less,ncurses-bin,netbase,passwd,procps,python-is-python3,python3,python3-pip,python3-venv,sudo"${3:+,$3}" \
 	--dpkgopt='path-exclude=/usr/share/man/*' \
 	--dpkgopt='path-exclude=/usr/share/locale/*' \
@@ -15,8 +20,10 @@ mmdebstrap --mode=root --variant=apt \
 	--dpkgopt='path-include=/usr/share/doc/*/copyright' \
 	--customize-hook='chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash user' \
 	--customize-hook='if grep -q ^docker: "$1/etc/group"; then chroot "$1" usermod --append --groups docker user; fi' \
-	"${5:-bookworm}" "$tree"
+	"$suite" "$tree" -
 
+find "$tree/etc/apt" -name '*.list' -delete
+sources "$official" >"$tree/etc/apt/sources.list"
 printf 'Defaults !fqdn\nuser ALL=(ALL:ALL) NOPASSWD: ALL\n' >"$tree/etc/sudoers.d/user"
 chmod 0440 "$tree/etc/sudoers.d/user"
 # The whole machine is disposable, so pip need not guard the system's Python.

@@ -57,7 +57,7 @@ func Cgroups() (string, error) {
 
 // Programs checks that the system's programs are installed.
 func Programs(runsRedis, runsNode, buildsImage bool) (string, error) {
-	// Each is a program's name or a file's path, and Debian's package for it.
+	// Each is a program's name, and Debian's package for it.
 	var needs [][2]string
 	if runsRedis {
 		needs = append(needs, [2]string{"redis-server", "redis-server"})
@@ -66,17 +66,12 @@ func Programs(runsRedis, runsNode, buildsImage bool) (string, error) {
 		needs = append(needs, [][2]string{{"mkfs.btrfs", "btrfs-progs"}, {"resize2fs", "e2fsprogs"}, {"losetup", "mount"}}...)
 	}
 	if buildsImage {
-		needs = append(needs, [2]string{"mmdebstrap", "mmdebstrap"},
-			[2]string{"/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring"})
+		needs = append(needs, [2]string{"mmdebstrap", "mmdebstrap"})
 	}
 	var all, missing []string
 	for _, need := range needs {
 		all = append(all, need[1])
-		_, err := exec.LookPath(need[0])
-		if filepath.IsAbs(need[0]) {
-			_, err = os.Stat(need[0])
-		}
-		if err != nil {
+		if _, err := exec.LookPath(need[0]); err != nil {
 			missing = append(missing, need[1])
 		}
 	}
