@@ -73,6 +73,9 @@ func (p PoolUse) String() string {
 // NewRow takes the row's figures, and then those of its baselines.
 func NewRow(measured []Figures, pool PoolUse, p50Target, p99Target float64) Row {
 	r := Row{Figures: measured[0], Baselines: measured[1:], Pool: pool}
+	if len(r.Baselines) == 0 {
+		return r
+	}
 	add := func(of string, value, target float64) {
 		c := Compare("", value, "", r.Baselines[0].P50).Within(target)
 		r.Ratios = append(r.Ratios, ratio{of, c.Ratio, c.Target, c.Reached})

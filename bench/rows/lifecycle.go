@@ -128,9 +128,13 @@ func restore(fetch bool) work {
 		if err := errors.Join(err, b.AwaitQuiet()); err != nil {
 			return 0, err
 		}
-		return rig.Timed(func() error {
-			_, err := b.Sessions.RestoreSession(b.Ctx, &v1.RestoreSessionRequest{Session: id})
-			return err
-		}, func() error { return b.Exec(id, "true") })
+		return restoreAndRun(b, id)
 	}
+}
+
+func restoreAndRun(b *rig.Bench, id string) (time.Duration, error) {
+	return rig.Timed(func() error {
+		_, err := b.Sessions.RestoreSession(b.Ctx, &v1.RestoreSessionRequest{Session: id})
+		return err
+	}, func() error { return b.Exec(id, "true") })
 }

@@ -16,41 +16,42 @@ import (
 var server []byte
 
 type step struct {
-	title string
-	run   func(*tour)
+	// name is for a report, and title for somebody who watches.
+	name, title string
+	run         func(*tour)
 }
 
 var (
 	oneMachineSteps = slices.Concat(
-		[]step{{"Start Coppice. The first time on a machine, this builds the base template.", (*tour).up}},
+		[]step{{"Up", "Start Coppice. The first time on a machine, this builds the base template.", (*tour).up}},
 		opening, middle,
-		[]step{{"Take all of Coppice down, and bring it up again.", func(t *tour) { t.down(); t.up() }}},
+		[]step{{"DownAndUp", "Take all of Coppice down, and bring it up again.", func(t *tour) { t.down(); t.up() }}},
 		ending,
-		[]step{{"Clean up.", func(t *tour) { t.coppice("rm", "box"); t.down() }}})
+		[]step{{"CleanUp", "Clean up.", func(t *tour) { t.coppice("rm", "box"); t.down() }}})
 
 	deploymentSteps = slices.Concat(
 		opening,
-		[]step{{"Restart every service while the session runs.", restartUnderSession}},
+		[]step{{"RestartWhileRunning", "Restart every service while the session runs.", restartUnderSession}},
 		middle,
-		[]step{{"Restart every service while it is suspended.", restart}},
+		[]step{{"RestartWhileSuspended", "Restart every service while it is suspended.", restart}},
 		ending,
-		[]step{{"Clean up.", func(t *tour) { t.coppice("rm", "box") }}})
+		[]step{{"CleanUp", "Clean up.", func(t *tour) { t.coppice("rm", "box") }}})
 
 	opening = []step{
-		{"Create a session: a Linux computer of your own.", create},
-		{"Start a server that holds a random token and a counter, only in memory.", serve},
-		{"Make a git repository.", makeRepository},
+		{"Create", "Create a session: a Linux computer of your own.", create},
+		{"Server", "Start a server that holds a random token and a counter, only in memory.", serve},
+		{"Repository", "Make a git repository.", makeRepository},
 	}
 	middle = []step{
-		{"Fork three ways, memory and all.", fork},
-		{"Take a full snapshot, wreck the session, and roll back.", rollBack},
-		{"Suspend the session to storage.", suspend},
+		{"Fork", "Fork three ways, memory and all.", fork},
+		{"Rollback", "Take a full snapshot, wreck the session, and roll back.", rollBack},
+		{"Suspend", "Suspend the session to storage.", suspend},
 	}
 	ending = []step{
-		{"Restore the session.", restore},
-		{"Run rm -rf by mistake, and undo it.", undo},
-		{"Call an HTTPS API, on this machine, with a token that the session never has.", useSecret},
-		{"Search the session's memory and disk for that token.", searchSnapshot},
+		{"Restore", "Restore the session.", restore},
+		{"Undo", "Run rm -rf by mistake, and undo it.", undo},
+		{"Secret", "Call an HTTPS API, on this machine, with a token that the session never has.", useSecret},
+		{"NoSecretInSnapshot", "Search the session's memory and disk for that token.", searchSnapshot},
 	}
 )
 

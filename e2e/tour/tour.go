@@ -7,6 +7,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -35,14 +36,28 @@ func Serve(ip, dir string) (*Site, error) {
 
 // OnOneMachine runs the tour on a stack that is not up yet.
 func OnOneMachine(ctx context.Context, s *stack.Stack) error {
+	return onOneMachine(ctx, s, os.Stdout, runStep)
+}
+
+// Check is OnOneMachine without output. It hands each step to run, which must call it.
+func Check(ctx context.Context, s *stack.Stack, run func(name string, step func() error) error) error {
+	return onOneMachine(ctx, s, io.Discard, run)
+}
+
+// runner runs one step. Its error ends the tour.
+type runner func(name string, step func() error) error
+
+func runStep(_ string, step func() error) error { return step() }
+
+func onOneMachine(ctx context.Context, s *stack.Stack, out io.Writer, run runner) error {
 	server, err := Serve("127.0.0.1", filepath.Dir(s.DataDir))
 	if err != nil {
 		return err
 	}
 	defer server.Close()
 	server.Connect(&s.Options)
-	t := &tour{ctx: ctx, stack: s, hosts: func() []*stack.Stack { return []*stack.Stack{s} }, apiToken: server.token}
-	return t.take(oneMachineSteps)
+	t := &tour{ctx: ctx, out: out, stack: s, hosts: func() []*stack.Stack { return []*stack.Stack{s} }, apiToken: server.token}
+	return t.take(oneMachineSteps, run)
 }
 
 // Deployment is a Coppice that something other than `coppice up` runs.
@@ -59,7 +74,7 @@ type Deployment struct {
 
 // OnDeployment runs the tour on a deployment, and leaves that up.
 func OnDeployment(ctx context.Context, d Deployment) error {
-	t := &tour{ctx: ctx, stack: d.User, restart: d.Restart, apiToken: d.Site.token}
+	t := &tour{ctx: ctx, out: os.Stdout, stack: d.User, restart: d.Restart, apiToken: d.Site.token}
 	t.hosts = func() (hosts []*stack.Stack) {
 		for _, volume := range d.Volumes() {
 			host := &stack.Stack{}
@@ -68,13 +83,14 @@ func OnDeployment(ctx context.Context, d Deployment) error {
 		}
 		return hosts
 	}
-	return t.take(deploymentSteps)
+	return t.take(deploymentSteps, runStep)
 }
 
 // tour is what the steps share. After the first error its methods do nothing, so
 // a step reads as a plain script.
 type tour struct {
 	ctx     context.Context
+	out     io.Writer
 	stack   *stack.Stack
 	hosts   func() []*stack.Stack
 	restart func() error
@@ -84,15 +100,14 @@ type tour struct {
 	apiToken, placeholder string
 }
 
-func (t *tour) take(steps []step) error {
+func (t *tour) take(steps []step, run runner) error {
 	for i, step := range steps {
-		fmt.Printf("\n%d. %s\n", i+1, step.title)
+		fmt.Fprintf(t.out, "\n%d. %s\n", i+1, step.title)
 		began := time.Now()
-		step.run(t)
-		if t.err != nil {
-			return t.err
+		if err := run(step.name, func() error { step.run(t); return t.err }); err != nil {
+			return err
 		}
-		fmt.Printf("   Step %d took %s.\n", i+1, since(began))
+		fmt.Fprintf(t.out, "   Step %d took %s.\n", i+1, since(began))
 	}
 	return nil
 }
@@ -129,10 +144,10 @@ func (t *tour) do(line string, action func() error) {
 	if t.err != nil {
 		return
 	}
-	fmt.Printf("   $ %s", line)
+	fmt.Fprintf(t.out, "   $ %s", line)
 	began := time.Now()
 	t.err = action()
-	fmt.Printf("   # %s\n", since(began))
+	fmt.Fprintf(t.out, "   # %s\n", since(began))
 }
 
 // coppice runs a command, and shows and returns its output.
@@ -144,7 +159,7 @@ func (t *tour) coppice(args ...string) (output string) {
 		return err
 	})
 	for line := range strings.Lines(output) {
-		fmt.Println("    ", strings.TrimSuffix(line, "\n"))
+		fmt.Fprintln(t.out, "    ", strings.TrimSuffix(line, "\n"))
 	}
 	return output
 }
@@ -159,7 +174,7 @@ func (t *tour) check(holds bool, claim string) {
 	switch {
 	case t.err != nil:
 	case holds:
-		fmt.Println("   ✓", claim)
+		fmt.Fprintln(t.out, "   ✓", claim)
 	default:
 		t.err = errors.New("this is not so: " + claim)
 	}

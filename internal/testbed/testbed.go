@@ -17,6 +17,13 @@ import (
 	"github.com/coppice/coppice/internal/baseimage"
 )
 
+// T is the part of testing.TB that a conformance suite needs, so that it can also run outside a test.
+type T interface {
+	require.TestingT
+	Helper()
+	Cleanup(func())
+}
+
 // Bin returns the path of a program that `make build` made.
 func Bin(t testing.TB, name string) string {
 	t.Helper()
@@ -27,7 +34,7 @@ func Bin(t testing.TB, name string) string {
 }
 
 // Dir returns a temporary directory with a path short enough for Unix sockets.
-func Dir(t testing.TB) string {
+func Dir(t T) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "cop")
 	require.NoError(t, err)
@@ -36,7 +43,7 @@ func Dir(t testing.TB) string {
 }
 
 // Run runs a program and returns its output.
-func Run(t testing.TB, name string, args ...string) string {
+func Run(t T, name string, args ...string) string {
 	t.Helper()
 	output, err := exec.Command(name, args...).CombinedOutput()
 	require.NoError(t, err, "%s %v: %s", name, args, output)
@@ -44,7 +51,7 @@ func Run(t testing.TB, name string, args ...string) string {
 }
 
 // Btrfs returns the root of a new btrfs filesystem of a size such as "20G".
-func Btrfs(t testing.TB, size string) string {
+func Btrfs(t T, size string) string {
 	t.Helper()
 	dir := Dir(t)
 	image, root := filepath.Join(dir, "image"), filepath.Join(dir, "v")

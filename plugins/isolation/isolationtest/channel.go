@@ -88,7 +88,7 @@ func (s *sandbox) call(attempt func() error) {
 		return status.Code(err) != codes.Unavailable
 	})
 	if err != nil {
-		s.t.Fatalf("call the guest daemon: %v\n%s", err, s.exitMessage())
+		require.NoError(s.t, err, "call the guest daemon\n%s", s.exitMessage())
 	}
 }
 

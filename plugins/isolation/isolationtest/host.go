@@ -7,7 +7,6 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
-	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -23,20 +22,20 @@ import (
 // host plays the node for one test case.
 type host struct {
 	*suite
-	t      *testing.T
+	t      testbed.T
 	ctx    context.Context
 	dir    string
 	plugin *pluginhost.Plugin
 	driver isolationv1.IsolationServiceClient
 }
 
-func (s *suite) newHost(t *testing.T) *host {
+func (s *suite) newHost(t testbed.T) *host {
 	ctx, cancel := context.WithTimeout(context.Background(), s.scaled(caseTimeout))
 	t.Cleanup(cancel)
 	h := &host{suite: s, t: t, ctx: ctx, dir: filepath.Join(s.volume, newID())}
 	var err error
 	h.plugin, err = pluginhost.Start(pluginhost.Spec{
-		Contract: isolation.Contract, Path: s.config.Plugin, Settings: s.config.Settings, StateDir: h.stateDir(),
+		Contract: isolation.Contract, Path: s.config.Plugin, Settings: s.config.Settings, Env: s.config.Env, StateDir: h.stateDir(),
 	})
 	require.NoError(t, err)
 	t.Cleanup(h.plugin.Close)

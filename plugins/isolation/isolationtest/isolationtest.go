@@ -29,6 +29,10 @@ type Config struct {
 	// TimeoutScale multiplies every timeout, for a driver under emulation.
 	// Zero means 1.
 	TimeoutScale float64
+	// Env is added to the driver's environment, as NAME=VALUE.
+	Env []string
+	// Cgroup names the control group that the suite makes and removes. The default is random.
+	Cgroup string
 }
 
 // caseTimeout is much longer than a case takes, so that only a hang exceeds it.
@@ -67,6 +71,19 @@ func Run(t *testing.T, config Config) {
 	}
 }
 
+// Check is Run for a program that is not a test. It hands each case to run, until that returns
+// false. Its own error is about setting the suite up and removing it.
+func Check(config Config, run func(name string, check func() error) bool) error {
+	return record(func(t testbed.T) {
+		s := newSuite(t, config)
+		for _, c := range cases {
+			if !run(c.name, func() error { return record(func(t testbed.T) { c.run(s.newHost(t)) }) }) {
+				return
+			}
+		}
+	})
+}
+
 type suite struct {
 	config    Config
 	volume    string
@@ -75,12 +92,12 @@ type suite struct {
 	described *isolationv1.DescribeResponse
 }
 
-func newSuite(t *testing.T, config Config) *suite {
+func newSuite(t testbed.T, config Config) *suite {
 	s := &suite{config: config, volume: testbed.Btrfs(t, "20G")}
 	s.image = filepath.Join(s.volume, "image")
 	testbed.Run(t, "cp", "--sparse=always", "--no-preserve=mode", config.Disk, s.image)
 	var err error
-	s.cgroups, err = cgroup.Open("coppice-test-" + newID())
+	s.cgroups, err = cgroup.Open(cmp.Or(config.Cgroup, "coppice-test-"+newID()))
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, s.cgroups.RemoveTree()) })
 	return s
