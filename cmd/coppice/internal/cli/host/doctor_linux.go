@@ -29,7 +29,17 @@ func doctorCommand() *cobra.Command {
 	}
 	opts := addStackFlags(cmd)
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
-	return stackCommand(cmd, func(ctx context.Context, s *stack.Stack) error { return doctor(ctx, s, *opts, *asJSON) })
+	selfTest := cmd.Flags().Bool("self-test", false, "run the conformance checks and a short benchmark on a throwaway stack, and print a report")
+	cmd.Flags().Float64("timeout-scale", 10, "with --self-test, multiply every timeout by this `factor`")
+	return stackCommand(cmd, func(ctx context.Context, s *stack.Stack) error {
+		if *selfTest {
+			return execSelfTest(cmd, s)
+		}
+		if cmd.Flags().Changed("timeout-scale") {
+			return errors.New("--timeout-scale needs --self-test")
+		}
+		return doctor(ctx, s, *opts, *asJSON)
+	})
 }
 
 // describeTimeout is long enough for a driver that boots a test VM.
@@ -49,6 +59,7 @@ type diagnosis struct {
 	Warnings        []string  `json:"warnings"`
 	Isolation       string    `json:"isolation"`
 	IsolationReason string    `json:"isolation_reason"`
+	RuntimeVersion  string    `json:"runtime_version"`
 	Boundary        string    `json:"boundary"`
 }
 
@@ -94,8 +105,7 @@ func doctor(ctx context.Context, s *stack.Stack, opts hostsetup.Options, asJSON 
 			detail, err := health.CheckNode(ctx, s)
 			result.add("node", detail, err)
 		}
-		var noDriver error
-		result.Isolation, result.IsolationReason, noDriver = chooseDriver(ctx, conf)
+		noDriver := result.chooseDriver(ctx, conf)
 		result.Boundary = boundaries[result.Isolation]
 		result.add("isolation", result.Isolation+". "+result.IsolationReason, noDriver)
 	}
@@ -145,7 +155,7 @@ func checkRunningStorage(ctx context.Context, s *stack.Stack) (string, error) {
 }
 
 // chooseDriver picks a driver as the node does: the first that is healthy.
-func chooseDriver(ctx context.Context, conf config.Config) (name, reason string, err error) {
+func (d *diagnosis) chooseDriver(ctx context.Context, conf config.Config) error {
 	candidates := config.AutoDrivers
 	if conf.Node.Isolation != "auto" {
 		candidates = []string{conf.Node.Isolation}
@@ -154,7 +164,9 @@ func chooseDriver(ctx context.Context, conf config.Config) (name, reason string,
 	for _, name := range candidates {
 		described, err := describe(ctx, conf, name)
 		if described.GetHealth() == isolationv1.Health_HEALTH_HEALTHY {
-			return name, strings.Join(append(reasons, described.GetReason()), "; "), nil
+			d.Isolation, d.RuntimeVersion = name, described.GetRuntime().GetVersion()
+			d.IsolationReason = strings.Join(append(reasons, described.GetReason()), "; ")
+			return nil
 		}
 		why := described.GetReason()
 		if err != nil {
@@ -162,7 +174,7 @@ func chooseDriver(ctx context.Context, conf config.Config) (name, reason string,
 		}
 		reasons = append(reasons, name+": "+strings.TrimSuffix(why, "."))
 	}
-	return "", "", fmt.Errorf("no isolation driver works here: %s", strings.Join(reasons, "; "))
+	return fmt.Errorf("no isolation driver works here: %s", strings.Join(reasons, "; "))
 }
 
 func describe(ctx context.Context, conf config.Config, name string) (*isolationv1.DescribeResponse, error) {
@@ -180,7 +192,8 @@ func describe(ctx context.Context, conf config.Config, name string) (*isolationv
 		return nil, err
 	}
 	defer driver.Close()
-	ctx, cancel := context.WithTimeout(ctx, describeTimeout)
+	// A host that needs a long guest timeout is also slow to boot a test VM.
+	ctx, cancel := context.WithTimeout(ctx, max(describeTimeout, 4*conf.Node.GuestTimeout))
 	defer cancel()
 	return isolationv1.NewIsolationServiceClient(driver).Describe(ctx, &isolationv1.DescribeRequest{})
 }
