@@ -108,7 +108,7 @@ func (s *sandbox) requireState(want isolationv1.State) {
 	s.t.Helper()
 	inspected, err := s.driver.Inspect(s.ctx, &isolationv1.InspectRequest{Handle: s.handle})
 	require.NoError(s.t, err)
-	require.Equal(s.t, want, inspected.GetState())
+	require.Equal(s.t, want.String(), inspected.GetState().String())
 }
 
 // snapshot leaves the sandbox running. It does not flush the guest first, since
