@@ -108,29 +108,33 @@ func (r *run) report(exitCode int) (printed report, failed map[string]string) {
 }
 
 var (
-	ownCgroup = regexp.MustCompile(`(?m):/(coppice-[\w-]+)/`)
+	ownCgroup = regexp.MustCompile(`(?m):/(coppice-[\w-]+)/(\w+)`)
 	ownVolume = regexp.MustCompile(`^/run/tmp(/[\w-]+/)`)
 )
 
 // footprint notes the processes, control groups and loop devices that the run has now, while it has
 // a sandbox. It returns a function that requires all of them to be gone.
 func (r *run) footprint() (requireGone func()) {
-	var pids, groups, volumes []string
+	// marks are parts of the paths of the sandboxes' disks and of the volume.
+	var pids, groups, marks []string
 	require.Eventually(r.t, func() bool {
 		pids = descendants(fmt.Sprint(r.cmd.Process.Pid))
 		for _, pid := range pids {
 			if found := ownCgroup.FindStringSubmatch(read("/proc/" + pid + "/cgroup")); found != nil {
-				groups = append(groups, found[1])
+				groups, marks = append(groups, found[1]), append(marks, found[2])
 			}
 		}
 		return len(groups) > 0
 	}, stack.Scaled(time.Minute), 20*time.Millisecond)
 	for _, file := range loopFiles() {
 		if found := ownVolume.FindStringSubmatch(file); found != nil {
-			volumes = append(volumes, found[1])
+			marks = append(marks, found[1])
 		}
 	}
-	require.NotEmpty(r.t, volumes)
+	if stack.Isolation() == "gvisor" {
+		// Only there is a loop device certain: a volume on btrfs needs none.
+		require.Regexp(r.t, strings.Join(marks, "|"), strings.Join(loopFiles(), ""))
+	}
 
 	return func() {
 		// The kernel frees loop devices asynchronously.
@@ -143,8 +147,8 @@ func (r *run) footprint() (requireGone func()) {
 				assert.Empty(c, version1)
 				assert.NoDirExists(c, "/sys/fs/cgroup/"+group)
 			}
-			for _, volume := range volumes {
-				assert.NotContains(c, strings.Join(loopFiles(), "")+read("/proc/self/mountinfo"), volume)
+			for _, mark := range marks {
+				assert.NotContains(c, strings.Join(loopFiles(), "")+read("/proc/self/mountinfo"), mark)
 			}
 		}, stack.Scaled(30*time.Second), 100*time.Millisecond)
 	}

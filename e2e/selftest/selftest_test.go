@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -45,7 +46,8 @@ func install(t *testing.T) string {
 }
 
 func TestSelfTestPassesFromAnInstallationBesideARunningStack(t *testing.T) {
-	own, err := stack.Start(stack.Options{Settings: map[string]any{"node.pool_size": 0}})
+	installed := filepath.Join(install(t), "coppice")
+	own, err := stack.Start(stack.Options{Program: installed, Settings: map[string]any{"node.pool_size": 0}})
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, own.Close()) })
 	coppice := func(args ...string) string {
@@ -60,7 +62,7 @@ func TestSelfTestPassesFromAnInstallationBesideARunningStack(t *testing.T) {
 
 	// The settings name the running stack's Redis, sockets, volume and control group.
 	withoutCheckout := []string{"unshare", "--mount", "sh", "-ec", `mount -t tmpfs empty "$0"; cd /; exec "$@"`, stack.Checkout()}
-	r := start(t, append(withoutCheckout, filepath.Join(install(t), "coppice")), own.DataDir,
+	r := start(t, append(withoutCheckout, installed), own.DataDir,
 		"--json", "--config", filepath.Join(own.DataDir, "run", "config.yaml"))
 	r.await("tour/Fork")
 	requireGone := r.footprint()
@@ -69,8 +71,15 @@ func TestSelfTestPassesFromAnInstallationBesideARunningStack(t *testing.T) {
 	require.NoError(t, err)
 	require.Len(t, after, 1)
 	assert.Equal(t, before[0].ID, after[0].ID)
-	// Down fails if the self-test holds on to the stack's volume.
-	require.NoError(t, own.Down())
+	// The self-test must not hold on to the stack's volume.
+	coppice("down")
+	require.EventuallyWithT(t, func(c *assert.CollectT) {
+		left, err := own.Leftovers()
+		require.NoError(c, err)
+		// Its own processes count as the stack's, since their arguments name the data directory.
+		assert.Empty(c, slices.DeleteFunc(left, func(one string) bool { return strings.Contains(one, "/coppice-selftest ") }))
+	}, 10*time.Second, 100*time.Millisecond)
+	require.DirExists(t, own.DataDir+"-self-test", "the self-test is still running")
 	require.NoError(t, own.Up())
 
 	printed, failed := r.report(0)

@@ -44,7 +44,8 @@ func ThisHost() Host {
 	}
 	var system unix.Sysinfo_t
 	if unix.Sysinfo(&system) == nil {
-		h.MemoryBytes, h.Load = system.Totalram*uint64(system.Unit), float64(system.Loads[0])/(1<<unix.SI_LOAD_SHIFT)
+		h.MemoryBytes = system.Totalram * uint64(system.Unit)
+		h.Load = float64(system.Loads[0]*100>>unix.SI_LOAD_SHIFT) / 100
 	}
 	var cgroups unix.Statfs_t
 	if unix.Statfs("/sys/fs/cgroup", &cgroups) == nil && cgroups.Type == unix.CGROUP2_SUPER_MAGIC {
