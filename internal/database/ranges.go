@@ -1,4 +1,3 @@
-//nolint:staticcheck // The replacements of these deprecated commands need Redis 6.2.
 package database
 
 import (
@@ -9,6 +8,8 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
+// These use the older commands for ranges, since ZRANGE got its options only in Redis 6.2.
+
 // Due returns the members of a sorted set whose scores, in milliseconds, are not after a time. A
 // count of zero is no limit.
 func (db *DB) Due(ctx context.Context, key string, at time.Time, count int) ([]string, error) {
@@ -17,7 +18,9 @@ func (db *DB) Due(ctx context.Context, key string, at time.Time, count int) ([]s
 
 // DueWithScores is Due with each member's score.
 func (db *DB) DueWithScores(ctx context.Context, key string, at time.Time, count int) ([]redis.Z, error) {
-	return Get(ctx, func() ([]redis.Z, error) { return db.Redis.ZRangeByScoreWithScores(ctx, key, until(at, count)).Result() })
+	return Get(ctx, func() ([]redis.Z, error) {
+		return db.Redis.ZRangeByScoreWithScores(ctx, key, until(at, count)).Result()
+	})
 }
 
 func until(at time.Time, count int) *redis.ZRangeBy {
