@@ -64,7 +64,7 @@ python-source := $(wildcard bench/*.py bench/*/*.py e2e/tour/*.py examples/*/*.p
 # Under sudo, new files are given to the clone's owner, who can then rebuild and remove them.
 restore-owner = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
-.PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-frameworks test-deploy test-upgrade fuzz campaign chaos demo bench install uninstall clean
+.PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-frameworks test-cgroup2 test-deploy test-upgrade fuzz campaign chaos demo bench install uninstall clean
 .PHONY: dist dist-host $(clients:%=dist-%)
 .PHONY: firecracker test-firecracker guest-kernel machine-deps console-deps xterm
 .PHONY: toolchain run-deps lint-deps test-deps bench-deps proto-deps $(programs) $(generators)
@@ -183,6 +183,14 @@ test-upgrade: run-deps build
 test-firecracker: $(if $(and $(FIRECRACKER),$(JAILER)),run-deps machine-deps guest-kernel build)
 	scripts/test-firecracker
 	@$(call restore-owner,.tools)
+
+test-cgroup2: run-deps build
+	@scripts/install-packages systemd
+	@scripts/install-packages firecracker
+	@[[ -e .tools/nested/qemu ]] || scripts/unpack-debian qemu .tools/nested/qemu
+	@[[ -e .tools/nested/kernel ]] || scripts/unpack-debian host-kernel .tools/nested/kernel
+	@$(call restore-owner,.tools)
+	scripts/test-cgroup2
 
 firecracker: guest-kernel
 	scripts/download-firecracker bin

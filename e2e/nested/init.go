@@ -14,8 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// runAsInit runs the job, says how that went on the second serial port, and ends
-// the machine.
+// runAsInit sets the machine up, and runs the job or leaves that to systemd.
 func runAsInit() {
 	var j job
 	err := switchToDisk()
@@ -25,9 +24,25 @@ func runAsInit() {
 	if err == nil {
 		err = setUp(j.Shared)
 	}
+	if err == nil && j.Systemd {
+		err = becomeSystemd()
+	} else if err == nil {
+		err = j.run()
+	}
+	finish(err)
+}
+
+func runAsService() {
+	var j job
+	err := j.load()
 	if err == nil {
 		err = j.run()
 	}
+	finish(err)
+}
+
+// finish says how the job went on the second serial port, and ends the machine.
+func finish(err error) {
 	verdict := passed
 	if err != nil {
 		verdict = err.Error()
@@ -54,7 +69,7 @@ func switchToDisk() error {
 }
 
 func (j *job) load() error {
-	encoded, err := os.ReadFile(jobFile)
+	encoded, err := os.ReadFile("/" + jobFile)
 	return errors.Join(err, json.Unmarshal(encoded, j))
 }
 

@@ -1,5 +1,5 @@
 // Command nested runs a command as root in an emulated machine whose KVM works,
-// for hosts whose own does not. The machine has this host's /usr, /etc and
+// and which has only version 2 of control groups. The machine has this host's /usr, /etc and
 // other named folders to read, copies of the paths that are named, the COPPICE_TEST_ variables, and no
 // network. This program is also its init, so it must be linked statically.
 package main
@@ -32,7 +32,8 @@ var modules = strings.Fields("crc32c_generic virtio_pci virtio_blk 9pnet_virtio 
 type job struct {
 	Args, Env []string
 	// Shared are the host's directories that it mounts read-only. Each has its index as its tag.
-	Shared []string
+	Shared  []string
+	Systemd bool
 }
 
 const (
@@ -52,6 +53,10 @@ func main() {
 		runAsInit()
 		return
 	}
+	if os.Args[0] == ownCopy {
+		runAsService()
+		return
+	}
 	var m machine
 	flag.StringVar(&m.qemu, "qemu", "qemu-system-x86_64", "QEMU, version 10 or later")
 	flag.StringVar(&m.kernelDir, "kernel", "", "a folder that `scripts/unpack-debian host-kernel` made")
@@ -66,16 +71,17 @@ func main() {
 		shared = append(shared, path)
 		return err
 	})
+	systemd := flag.Bool("systemd", false, "make this host's systemd the machine's init")
 	timeout := flag.Duration("timeout", 3*time.Hour, "when to give up")
 	flag.Parse()
 	if flag.NArg() == 0 || m.kernelDir == "" {
-		log.Fatal("usage: nested -kernel DIR [-qemu PROGRAM] [-copy PATH]... [-share DIR]... COMMAND...")
+		log.Fatal("usage: nested -kernel DIR [-qemu PROGRAM] [-copy PATH]... [-share DIR]... [-systemd] COMMAND...")
 	}
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	ctx, cancel := context.WithTimeout(ctx, *timeout)
 	env := slices.DeleteFunc(os.Environ(), func(variable string) bool { return !strings.HasPrefix(variable, "COPPICE_TEST_") })
-	err := m.run(ctx, job{Args: flag.Args(), Env: append(env, "PATH=/usr/sbin:/usr/bin", "HOME=/root"), Shared: shared})
+	err := m.run(ctx, job{Args: flag.Args(), Env: append(env, "PATH=/usr/sbin:/usr/bin", "HOME=/root"), Shared: shared, Systemd: *systemd})
 	cancel()
 	stop()
 	if err != nil {
