@@ -3,7 +3,16 @@
 import asyncio
 import time
 
-from e2b import AsyncSandbox, AuthenticationException, BuildException, FilesystemEventType, InvalidArgumentException, Sandbox, SandboxException, Template
+from e2b import (
+    AsyncSandbox,
+    AuthenticationException,
+    BuildException,
+    FilesystemEventType,
+    InvalidArgumentException,
+    Sandbox,
+    SandboxException,
+    Template,
+)
 
 
 def refused(kind, words, call, *args, **kwargs):

@@ -41,7 +41,7 @@ async def use(transport):
         host = (await call("expose_port", session=fork, port=8000)).removeprefix("http://")
         async with httpx2.AsyncClient(timeout=120) as browser:
             assert (await browser.get(EDGE, headers={"Host": host})).text == "kept"
-        plain = subprocess.run(["coppice", "create"], check=True, capture_output=True, text=True).stdout.strip()
+        plain = (await asyncio.to_thread(subprocess.check_output, ["coppice", "create"], text=True)).strip()
         await call("run", session=plain, command="echo kept >first")
         await call("write", session=plain, path="second", content="text")
         assert (await call("undo", session=plain)).startswith("Took back: write second")

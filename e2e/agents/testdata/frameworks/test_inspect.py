@@ -1,7 +1,7 @@
 """Inspect's self-check for sandboxes, on its E2B provider."""
 
 import pytest
-from inspect_ai.util._sandbox.self_check import *  # noqa: F403
+from inspect_ai.util._sandbox.self_check import *
 from inspect_sandboxes.e2b._e2b import E2BSandboxEnvironment
 
 # The provider's own tests expect these to fail on E2B. They also excuse three checks of timeouts, which pass here.
