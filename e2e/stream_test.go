@@ -268,7 +268,7 @@ func TestAForkOrRollbackKeepsNothingOfAnUnfinishedUpload(t *testing.T) {
 	source, feed := io.Pipe()
 	uploaded := make(chan error, 1)
 	go func() { uploaded <- s.Upload(s.ctx, s.id, "new/data", source, client.TransferOptions{}) }()
-	s.must(feed.Write(make([]byte, 4*units.MiB)))
+	s.must(feed.Write(bytes.Repeat([]byte("x"), 4*units.MiB)))
 	s.awaitScript(leftovers + " -size +1M | grep .")
 	halfWay := s.snapshot(full)
 	require.NoError(t, errors.Join(feed.Close(), <-uploaded))

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"fmt"
 	"os"
@@ -265,7 +266,7 @@ func testOutOfMemory(t *testing.T, s *sandbox) {
 
 func testFullDisk(t *testing.T, s *sandbox) {
 	s.sh("echo old >kept; sudo sh -c 'for size in 64M 1M 4K; do while fallocate -l $size $(mktemp -p /var); do :; done; done'")
-	s.requireCode(codes.ResourceExhausted, s.upload(&guestv1.OpenUploadRequest{Location: at("kept")}, make([]byte, 4<<20)))
+	s.requireCode(codes.ResourceExhausted, s.upload(&guestv1.OpenUploadRequest{Location: at("kept")}, bytes.Repeat([]byte("x"), 4<<20)))
 	s.bind("full")
 	assert.Equal(t, "full\nold", s.sh("getent hosts full >/dev/null; cat /etc/hostname kept; ls -A | grep upload || true"))
 }

@@ -152,5 +152,5 @@ record 1000 ~/target | sudo tee /tmp/.coppice-upload-a.commit
 record 0 /etc/issue >/tmp/.coppice-upload-forged.commit; sync`)
 	var booted *sandbox
 	s.whilePaused(func() { booted = s.start(t, s.disk, "") })
-	assert.Equal(t, "whole", booted.sh("cat other; grep whole /etc/issue; ls -A . /tmp | grep upload || true"))
+	assert.Equal(t, "whole", booted.sh("cat other; { cat /etc/issue; ls -A . /tmp; } | grep -e whole -e upload || true"))
 }

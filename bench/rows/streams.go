@@ -22,10 +22,16 @@ const (
 	pageCacheMemory = 4 * largeSize
 )
 
-// pattern is an endless source that costs nothing. No hop compresses, or skips zeros.
+// pattern is an endless source that costs next to nothing. No hop compresses, but a block of zeros
+// would become a hole.
 type pattern struct{}
 
-func (pattern) Read(p []byte) (int, error) { return len(p), nil }
+func (pattern) Read(p []byte) (int, error) {
+	for i := 0; i < len(p); i += units.KiB {
+		p[i] = 1
+	}
+	return len(p), nil
+}
 
 func largeSource() io.Reader { return io.LimitReader(pattern{}, largeSize) }
 

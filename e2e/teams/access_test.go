@@ -92,7 +92,7 @@ func requestFor(method protoreflect.MethodDescriptor, names map[string]string) p
 		"command": `{"args": ["true"]}`, "connection": `{"session_id": "$SESSION", "id": "con00000000000000000", "epoch": 1}`,
 		"header": `{"session": "$SESSION", "location": {"path": "absent"}}`, "spec": `{"name": "$NAME"}`, "organisation": `"$ORG"`,
 		"time": `"2020-01-01T00:00:00Z"`, "size": `{"rows": 1, "columns": 1}`, "approval_id": `"$APPROVAL"`, "from_snapshot": `"kept"`,
-		"transfer_request_id": `"absent"`, "files": `[{"path": "absent"}]`,
+		"transfer_request_id": `"absent"`, "watch_request_id": `"absent"`, "files": `[{"path": "absent"}]`,
 	}
 	if method.Name() == "MarkCommand" {
 		values["command"] = `"true"`

@@ -265,7 +265,9 @@ type Session struct {
 	// What it has lost, until a command or file call has reported that.
 	UnreportedLoss *Loss `protobuf:"bytes,36,opt,name=unreported_loss,json=unreportedLoss,proto3" json:"unreported_loss,omitempty"`
 	// Where its commands run by default. Empty means the home of each command's user.
-	Workdir       string `protobuf:"bytes,41,opt,name=workdir,proto3" json:"workdir,omitempty"`
+	Workdir string `protobuf:"bytes,41,opt,name=workdir,proto3" json:"workdir,omitempty"`
+	// Who they run as by default. Empty means root.
+	CommandUser   string `protobuf:"bytes,42,opt,name=command_user,json=commandUser,proto3" json:"command_user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -562,6 +564,13 @@ func (x *Session) GetUnreportedLoss() *Loss {
 func (x *Session) GetWorkdir() string {
 	if x != nil {
 		return x.Workdir
+	}
+	return ""
+}
+
+func (x *Session) GetCommandUser() string {
+	if x != nil {
+		return x.CommandUser
 	}
 	return ""
 }
@@ -2759,7 +2768,7 @@ var File_coppice_v1_session_proto protoreflect.FileDescriptor
 const file_coppice_v1_session_proto_rawDesc = "" +
 	"\n" +
 	"\x18coppice/v1/session.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/schedule.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x87\x0e\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/schedule.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xaa\x0e\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\"\n" +
@@ -2807,7 +2816,8 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"recovering\x18# \x01(\bR\n" +
 	"recovering\x129\n" +
 	"\x0funreported_loss\x18$ \x01(\v2\x10.coppice.v1.LossR\x0eunreportedLoss\x12\x18\n" +
-	"\aworkdir\x18) \x01(\tR\aworkdir\x1a6\n" +
+	"\aworkdir\x18) \x01(\tR\aworkdir\x12!\n" +
+	"\fcommand_user\x18* \x01(\tR\vcommandUser\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +

@@ -47,7 +47,7 @@ type call struct {
 // directory returns where the user's commands run by default, and where relative paths start. The
 // base template's directory stands for a home, since E2B's has none.
 func (c call) directory() string {
-	if dir := c.GetWorkdir(); dir != "" && (dir != baseimage.Workdir || c.user == "") {
+	if dir := c.GetWorkdir(); dir != "" && (dir != baseimage.Workdir || c.GetCommandUser() != baseimage.User) {
 		return dir
 	}
 	return "~"

@@ -44,7 +44,7 @@ func (s *Server) start(ctx context.Context, c call, request *envdv1.StartRequest
 		Stdin: request.Stdin == nil || request.GetStdin(), Terminal: sizeOf(request.GetPty()),
 	}
 	maps.Copy(command.Env, wanted.GetEnvs())
-	if command.GetCwd() == "" && c.GetWorkdir() != "" && c.directory() == "~" {
+	if command.GetCwd() == "" && c.user != "" && c.directory() == "~" {
 		command.Cwd = "~"
 	}
 	if deadline, ok := ctx.Deadline(); ok {

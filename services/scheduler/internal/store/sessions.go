@@ -36,7 +36,8 @@ type Session struct {
 // NewSession wraps a record that is not stored yet.
 func NewSession(r *recordv1.Session) *Session {
 	if session := r.GetSession(); session != nil {
-		session.Workdir = r.GetTemplate().GetWorkdir() // Records of earlier releases lack the copy.
+		// Records of earlier releases lack these copies.
+		session.Workdir, session.CommandUser = r.GetTemplate().GetWorkdir(), r.GetTemplate().GetUser()
 	}
 	return &Session{Session: r.GetSession(), Record: r}
 }
