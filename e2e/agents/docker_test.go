@@ -164,3 +164,26 @@ func TestDockerIsSavedWhileConnecting(t *testing.T) {
 	r.coppice("rollback", id, r.coppice("snapshot", "--full", id))
 	assert.Equal(t, "curl", r.sh(id, "sleep 1; docker exec busy cat /proc/1/comm"))
 }
+
+func TestDockerContainersCrashAndChangeNetworks(t *testing.T) {
+	r := newRig(t)
+	id := r.createDocker()
+	r.sh(id, "cd /; tar -c bin lib lib64 usr/lib64 usr/bin/python3* usr/lib/python3* usr/lib/*-linux-gnu | docker import - python")
+	for _, crash := range []string{"import ctypes; ctypes.string_at(0)", "import os; os.abort()"} {
+		assert.Equal(t, "139", r.sh(id, "timeout -s KILL 60 docker run --rm python python3 -c '"+crash+"' || echo $?"), crash)
+	}
+	assert.Equal(t, []string{"4", "6"}, r.lines(id, `docker run --rm python python3 -c 'import socket
+servers = {4: socket.create_server(("0.0.0.0", 81)), 6: socket.create_server(("::", 81), family=socket.AF_INET6)}
+for version, address in (4, "127.0.0.1"), (6, "::1"):
+    socket.create_connection((address, 81)).send(b"%d" % version)
+    servers[version].settimeout(10)
+    print(servers[version].accept()[0].recv(1).decode())'`))
+
+	assert.Equal(t, []string{"first", "first", "second", "first"}, r.lines(id, `
+		serve() { docker run -d --name $1 $2 tools sh -c "echo $1 >/www/index.html; exec httpd -f -p 80 -h /www" >/dev/null; }
+		fetch() { docker run --rm --network $1 tools curl -fs --retry 20 --retry-connrefused --retry-delay 1 $2; }
+		docker network create other >/dev/null
+		serve first '-p 8080:80'; docker network connect other first; fetch other first
+		docker network disconnect bridge first; serve second
+		fetch other first; fetch bridge $(docker inspect -f '{{.NetworkSettings.IPAddress}}' second); curl -fsS localhost:8080`))
+}

@@ -85,7 +85,11 @@ func resolve(name string, own container, all map[string]container) (addresses []
 			e := other.NetworkSettings.Networks[network]
 			names := slices.Concat(e.DNSNames, e.Aliases, []string{strings.TrimPrefix(other.Name, "/")})
 			if network != defaultNetwork && e.IPAddress.Is4() && slices.ContainsFunc(names, isWanted) {
-				server, _ := sharednet.FindContainer(e.IPAddress)
+				// What an alias stands for may since have become another container's alias.
+				server := e.IPAddress
+				if _, isAlias := sharednet.ResolveAlias(server); !isAlias {
+					server, _ = sharednet.FindContainer(server)
+				}
 				addresses = append(addresses, server)
 			}
 		}

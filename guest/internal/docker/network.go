@@ -25,8 +25,8 @@ const networkFile, resolverFile = "network.json", "resolv.conf"
 // network describes the network that a container has, or shares with another.
 type network struct {
 	sharednet.Interface
-	// Container is the id of the container that has it.
-	Container string
+	// Container is the id of the container that has it, and Dir has that container's hosts file.
+	Container, Dir string
 	// Upstream is the name server that Docker chose.
 	Upstream netip.Addr
 }
@@ -47,7 +47,11 @@ func (b bundle) shareNetwork(spec *specs.Spec, buildStep bool) error {
 		return nil
 	}
 	id := filepath.Base(string(b))
-	addresses, err := assignedAddresses(spec, id)
+	dir, err := containerDir(spec, id)
+	if err != nil {
+		return err
+	}
+	addresses, err := assignedAddresses(dir)
 	if err != nil || len(addresses) == 0 {
 		return err
 	}
@@ -57,7 +61,7 @@ func (b bundle) shareNetwork(spec *specs.Spec, buildStep bool) error {
 		return err
 	}
 	defer device.Close()
-	own := network{Interface: shared, Container: id}
+	own := network{Interface: shared, Container: id, Dir: dir}
 	if own.Upstream, err = b.replaceResolver(spec, own); err != nil {
 		return err
 	}
@@ -80,27 +84,6 @@ func removeNamespace(spec *specs.Spec) {
 	spec.Linux.Namespaces = slices.DeleteFunc(spec.Linux.Namespaces, isNetwork)
 	*prestartHooks(spec) = slices.DeleteFunc(*prestartHooks(spec), isNetworkHook)
 	maps.DeleteFunc(spec.Linux.Sysctl, func(name, _ string) bool { return strings.HasPrefix(name, "net.") })
-}
-
-// assignedAddresses reads a container's addresses from its hosts file. Docker's API does not answer
-// while the daemon restarts containers after a boot.
-func assignedAddresses(spec *specs.Spec, id string) (addresses []netip.Addr, _ error) {
-	i := slices.IndexFunc(spec.Mounts, func(mount specs.Mount) bool { return isDockers(mount, id) })
-	if i < 0 {
-		return nil, errors.New("a container cannot replace all of /etc/hosts, /etc/hostname and /etc/resolv.conf")
-	}
-	dir := filepath.Dir(spec.Mounts[i].Source)
-	name, nameErr := os.ReadFile(filepath.Join(dir, "hostname"))
-	hosts, err := os.ReadFile(filepath.Join(dir, "hosts"))
-	for line := range strings.Lines(string(hosts)) {
-		field, names, _ := strings.Cut(strings.TrimSpace(line), "\t")
-		first, _, _ := strings.Cut(names, " ")
-		address, _ := netip.ParseAddr(field)
-		if address.Is4() && !address.IsLoopback() && strings.HasPrefix(first+".", strings.TrimSpace(string(name))+".") {
-			addresses = append(addresses, address)
-		}
-	}
-	return addresses, errors.Join(nameErr, err)
 }
 
 // isDockers reports whether a mount is one of the files that Docker writes for a container.

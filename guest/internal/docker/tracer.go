@@ -57,7 +57,7 @@ func runTracer(args []string) error {
 	}
 	if *serve {
 		conn, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(n.NameServer()))
-		if err := errors.Join(err, n.AnswerPings()); err != nil {
+		if err := errors.Join(err, n.AnswerPings(), n.followAddresses()); err != nil {
 			return err
 		}
 		go nameServer{n, engine}.serve(conn)

@@ -52,15 +52,30 @@ func NewInterface(addresses []netip.Addr, portsDir string) (_ Interface, _ *os.F
 		return Interface{}, nil, err
 	}
 	err = errors.Join(netlink.LinkSetUp(link), os.Mkdir(portsDir, 0o700))
+	i := Interface{Name: request.Name(), Index: link.Attrs().Index, PortsDir: portsDir}
+	// Docker reuses an address after a disconnect, though the other container's servers still listen on it.
+	var free, taken []netip.Addr
 	for _, address := range addresses {
+		RemoveAlias(address)
+		if _, inUse := FindContainer(address); inUse {
+			taken = append(taken, address)
+			continue
+		}
+		free = append(free, address)
 		err = errors.Join(err, netlink.AddrAdd(link, &netlink.Addr{IPNet: netlink.NewIPNet(net.IP(address.AsSlice()))}))
 	}
-	return Interface{Name: request.Name(), Index: link.Attrs().Index, Address: slices.MinFunc(addresses, netip.Addr.Compare), PortsDir: portsDir}, device, err
+	if i.Address = i.privateAddress(spareBlock); len(free) > 0 {
+		i.Address = slices.MinFunc(free, netip.Addr.Compare)
+	}
+	for _, address := range taken {
+		err = errors.Join(err, i.AddAlias(address))
+	}
+	return i, device, err
 }
 
 // A container has an address in each of these parts of 127.0.0.0/8. The first two stand for its
-// 127.0.0.1 and its ::1.
-const loopbackBlock, loopback6Block, nameServerBlock = 1, 2, 3
+// 127.0.0.1 and its ::1. The last is for its servers if it has no address of its own.
+const loopbackBlock, loopback6Block, nameServerBlock, spareBlock = 1, 2, 3, 4
 
 // NameServer is the address for the container's name server.
 func (i Interface) NameServer() netip.AddrPort {
@@ -90,6 +105,9 @@ func localAddresses() (own []netip.Addr, containers map[int][]netip.Addr) {
 // FindContainer returns the address on which a container's servers listen, given any of its addresses.
 // It returns any other address unchanged.
 func FindContainer(address netip.Addr) (server netip.Addr, found bool) {
+	if server, isAlias := ResolveAlias(address); isAlias {
+		return server, true
+	}
 	_, containers := localAddresses()
 	for _, addresses := range containers {
 		if slices.Contains(addresses, address) {

@@ -21,7 +21,7 @@ var errProceed = errors.New("not redirected")
 
 // bind binds a container's socket in its place.
 func (i Interface) bind(s socket, asked netip.AddrPort) error {
-	address := asked.Addr()
+	address, onlyIPv6 := asked.Addr(), asked.Addr() == netip.IPv6Loopback() || s.isOnlyIPv6()
 	switch {
 	case !address.IsUnspecified() && !address.IsLoopback(), asked.Port() == 0 && !s.isStream():
 		return errProceed
@@ -29,11 +29,12 @@ func (i Interface) bind(s socket, asked netip.AddrPort) error {
 		// A port that the kernel picks is free anyway, and datagrams need no connect to reach localhost.
 	case address.IsLoopback() && address.Is4():
 		address = i.privateAddress(loopbackBlock)
-	case address.IsLoopback():
+	case onlyIPv6 && s.isStream():
+		// A container's only IPv6 address is ::1.
 		address = i.privateAddress(loopback6Block)
 		s.allowIPv4()
-	case s.isOnlyIPv6():
-		// Containers have no IPv6, but many servers insist on listening. Ports are counted by device.
+	case onlyIPv6:
+		// Many servers insist on listening. Ports are counted by device.
 		_ = unix.BindToDevice(s.fd, i.Name)
 		return errProceed
 	default:
@@ -42,8 +43,11 @@ func (i Interface) bind(s socket, asked netip.AddrPort) error {
 	if err := s.bind(netip.AddrPortFrom(address, asked.Port())); err != nil {
 		return err
 	}
-	record := i.portRecord(s, s.localPort())
+	record := i.portRecord(s, s.localPort(), onlyIPv6)
 	_ = os.Remove(record)
+	if s.domain == unix.AF_INET6 && !onlyIPv6 {
+		_ = os.Remove(i.portRecord(s, s.localPort(), true))
+	}
 	_ = os.Symlink(address.String(), record) // Without it, only connections to localhost fail.
 	return nil
 }
@@ -55,7 +59,10 @@ func (i Interface) connect(s socket, asked netip.AddrPort) error {
 	case asked == dockerNameServer || asked == i.NameServer():
 		return s.connect(i.NameServer())
 	case address.IsLoopback() || address.IsUnspecified():
-		target, _ := os.Readlink(i.portRecord(s, asked.Port()))
+		target, err := os.Readlink(i.portRecord(s, asked.Port(), address.Is6()))
+		if err != nil {
+			target, _ = os.Readlink(i.portRecord(s, asked.Port(), !address.Is6()))
+		}
 		server, err := netip.ParseAddr(target)
 		if err != nil {
 			server = i.privateAddress(loopbackBlock)
@@ -79,6 +86,6 @@ func (i Interface) connect(s socket, asked netip.AddrPort) error {
 	return errProceed
 }
 
-func (i Interface) portRecord(s socket, port uint16) string {
-	return filepath.Join(i.PortsDir, fmt.Sprintf("%d-%d", s.kind, port))
+func (i Interface) portRecord(s socket, port uint16, onlyIPv6 bool) string {
+	return filepath.Join(i.PortsDir, fmt.Sprintf("%d-%d-%t", s.kind, port, onlyIPv6))
 }

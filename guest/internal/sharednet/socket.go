@@ -3,24 +3,22 @@ package sharednet
 import (
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"net/netip"
-	"os"
-	"strings"
+	"strconv"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
+
+// connectMilliseconds is ample for a local server whose backlog has room.
+const connectMilliseconds = 250
 
 // socket is a copy of a descriptor of a container's TCP or UDP socket.
 type socket struct{ fd, domain, kind int }
 
 // borrowSocket copies a thread's descriptor, which the caller must close.
 func borrowSocket(tid, fd int) (s socket, ok bool) {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", tid))
-	_, rest, _ := strings.Cut(string(status), "\nTgid:")
-	var pid int
-	_, _ = fmt.Sscan(rest, &pid)
+	pid, _ := strconv.Atoi(statusField(tid, "Tgid"))
 	process, err := unix.PidfdOpen(pid, 0)
 	if err != nil {
 		return s, false
@@ -94,8 +92,8 @@ func (s socket) connectFrom(source netip.Addr, server netip.AddrPort) error {
 	return s.connect(server)
 }
 
-// connect never waits, since that would stall the whole container. If the socket is a blocking one,
-// the container's own call waits for this attempt, whatever address it names.
+// connect hardly waits, since that stalls the whole container. If the socket is a blocking one and
+// the server is slow, the container's own call waits for this attempt.
 func (s socket) connect(server netip.AddrPort) error {
 	flags, err := unix.FcntlInt(uintptr(s.fd), unix.F_GETFL, 0)
 	if err != nil {
@@ -108,8 +106,15 @@ func (s socket) connect(server netip.AddrPort) error {
 		return err
 	}
 	defer func() { _ = unix.SetNonblock(s.fd, false) }()
-	if err = unix.Connect(s.fd, s.sockaddr(server)); errors.Is(err, unix.EINPROGRESS) || errors.Is(err, unix.EALREADY) {
+	if err = unix.Connect(s.fd, s.sockaddr(server)); !errors.Is(err, unix.EINPROGRESS) && !errors.Is(err, unix.EALREADY) {
+		return err
+	}
+	// That call would fail if it names ::1, since the socket now has an IPv4 address.
+	if ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(s.fd), Events: unix.POLLOUT}}, connectMilliseconds); ready <= 0 {
 		return errProceed
 	}
-	return err
+	if errno := s.option(unix.SOL_SOCKET, unix.SO_ERROR); errno != 0 {
+		return unix.Errno(errno)
+	}
+	return nil
 }

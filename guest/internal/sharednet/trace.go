@@ -7,7 +7,6 @@ import (
 	"os"
 	"runtime"
 	"slices"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -74,7 +73,7 @@ func (t tracer) resume(tid, event int, signal unix.Signal) error {
 	case event != 0 || signal == syscallStop:
 		return unix.PtraceCont(tid, 0)
 	}
-	trapped, fromFilter := isTrapped(tid, r), signal == unix.SIGSYS && hasTrapTag(tid)
+	trapped, fromFilter := isTrapped(tid, r), signal == unix.SIGSYS && signalInfo(tid).Errno == trapTag
 	switch {
 	case trapped && fromFilter:
 		return t.finishCall(tid, r)
@@ -83,6 +82,9 @@ func (t tracer) resume(tid, event int, signal unix.Signal) error {
 		_ = repeatCall(tid, r)
 	case fromFilter:
 		signal = 0
+	case isFatalFault(tid, signal):
+		// No signal ends a container's first process while it is traced. Released, it faults again.
+		return ptrace(unix.PTRACE_DETACH, tid, uintptr(signal))
 	}
 	return unix.PtraceCont(tid, int(signal))
 }
@@ -95,12 +97,6 @@ func isTrapped(tid int, r unix.PtraceRegs) bool {
 	previous := make([]byte, len(syscallInstruction))
 	_, _ = unix.PtracePeekText(tid, uintptr(r.Rip)-uintptr(len(previous)), previous)
 	return bytes.Equal(previous, syscallInstruction)
-}
-
-func hasTrapTag(tid int) bool {
-	var info unix.Siginfo
-	_, _, errno := unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_GETSIGINFO, uintptr(tid), 0, uintptr(unsafe.Pointer(&info)), 0, 0)
-	return errno == 0 && info.Errno == trapTag
 }
 
 // finishCall supplies the result of a trapped call, or has the thread repeat it with the pass.
