@@ -96,10 +96,13 @@ for build, directory in (first, "/home/user"), (other, "/tmp"):
     assert box.commands.run("cat note", user="root").stdout == "text"
     box.kill()
 
+own_tag = "018f0000-0000-7000-8000-000000000000"
+Template.assign_tags("adapters:v2", own_tag)
 for _ in range(7):
     Template.build(recipe, "adapters:v1")
+assert tags()[own_tag] == same_result.build_id
 refused(SandboxException, "does not exist", Sandbox.create, f"adapters:{other.build_id}")
-Template.remove_tags("adapters", ["v1", "v2", "stable"])
+Template.remove_tags("adapters", ["v1", "v2", "stable", own_tag])
 assert not Template.exists("adapters")
 refused(SandboxException, "not found", Sandbox.create, f"adapters:{first.build_id}")
 print("passed")

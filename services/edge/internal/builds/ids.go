@@ -19,21 +19,20 @@ import (
 
 const (
 	idLength = 36
+	// idSuffix tells a build's id from a UUID that a user has chosen as a tag.
+	idSuffix = "c0991ce0"
 	// maxTag leaves room for an id in a name's tag.
 	maxTag = 128 - idLength - 1
 	// keptUntagged is how many of a name's builds stay after their tags have moved on.
 	keptUntagged = 5
 )
 
-func newID() string { return uuid.Must(uuid.NewV7()).String() }
-
-// IsID reports whether a tag has the form of a build's id.
-func IsID(tag string) bool { return len(tag) == idLength && uuid.Validate(tag) == nil }
+func newID() string { return uuid.Must(uuid.NewV7()).String()[:idLength-len(idSuffix)] + idSuffix }
 
 // idIn returns the id of the build that a name records, or "" for an ordinary name.
 func idIn(fullName string) string {
 	_, tag, _ := strings.Cut(fullName, ":")
-	if id, _, _ := strings.Cut(tag, "."); IsID(id) && uuid.MustParse(id).Version() == 7 {
+	if id, _, _ := strings.Cut(tag, "."); len(id) == idLength && strings.HasSuffix(id, idSuffix) && uuid.Validate(id) == nil {
 		return id
 	}
 	return ""
