@@ -39,7 +39,8 @@ try:
 except CommandExitException as error:
     assert error.exit_code == 4
 try:
-    box.commands.run("python3 -c 'held = [bytes([1]) * 2**20 for _ in range(100_000)]'")
+    # On a busy host a faster hog can outrun the guest daemon, which is a crash and is reported as one.
+    box.commands.run("python3 -c 'import time; held = [time.sleep(0.002) or bytes([1]) * 2**20 for _ in range(100_000)]'")
     raise AssertionError("no exception")
 except CommandExitException as error:
     assert "ran out of memory" in error.error, error

@@ -62,7 +62,7 @@ async def leave_processes(transport):
         assert started == "exit code 0\nstarted\n", started
         assert await call("run", session=box, command="sleep 3.5; pgrep -cfx 'sleep 1001'") == "exit code 0\n1\n"
 
-        await call("run", session=box, command="python3 -c 'held = [bytes([1]) * 2**20 for _ in range(100_000)]'", background=True)
+        await call("run", session=box, command="python3 -c 'import time; held = [time.sleep(0.002) or bytes([1]) * 2**20 for _ in range(100_000)]'", background=True)
         async with asyncio.timeout(120):
             while "ran out of memory" not in await call("read", session=box, path="log"):
                 await asyncio.sleep(0.2)
