@@ -107,6 +107,7 @@ func TestDockerRun(t *testing.T) {
 	r.sh(id, "docker run --rm tools ping -c1 -W5 "+web)
 
 	assert.Equal(t, "137", r.sh(id, "docker run --rm tools dd if=/dev/zero of=/dev/null bs=1100M || echo $?"))
+	assert.Equal(t, "137", r.sh(id, "timeout -k 5 60 docker run --rm tools tail /dev/zero || echo $?"), "memory that grows a little at a time")
 	assert.Equal(t, "3", r.sh(id, "docker stop web >/dev/null; docker wait web"), "only the largest container ran out of memory")
 }
 
