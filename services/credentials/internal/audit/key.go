@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -30,6 +31,7 @@ const (
 	keyringLifetime, keyringRenewal = 10 * time.Minute, time.Minute
 
 	loadRetryDelay = 5 * time.Second
+	cleanupTimeout = 10 * time.Second
 )
 
 var chosenKey = database.GlobalKey("audit-key")
@@ -42,6 +44,13 @@ type KeyStore struct {
 	DB     *database.DB
 	Vaults *vaults.Pair
 	cached atomic.Pointer[namedKey]
+	// creating keeps this service's callers from each putting a key of their own in the vault.
+	creating *semaphore.Weighted
+}
+
+// NewKeyStore returns the store of the key that is in a pair of vaults.
+func NewKeyStore(db *database.DB, pair *vaults.Pair) *KeyStore {
+	return &KeyStore{DB: db, Vaults: pair, creating: semaphore.NewWeighted(1)}
 }
 
 type namedKey struct {
@@ -114,6 +123,10 @@ func (k *KeyStore) choose(ctx context.Context) (string, error) {
 	if found, err := k.DB.Read(ctx, chosenKey, recordField, chosen); found != "" || err != nil {
 		return keyFolder + chosen.GetId(), err
 	}
+	if err := k.creating.Acquire(ctx, 1); err != nil {
+		return "", status.FromContextError(err).Err()
+	}
+	defer k.creating.Release(1)
 	names, err := k.Vaults.List(ctx, keyFolder)
 	if err == nil && len(names) == 0 {
 		names = []string{keyFolder + rand.Text()}
@@ -127,6 +140,9 @@ func (k *KeyStore) choose(ctx context.Context) (string, error) {
 	if err := k.DB.GetOrCreate(ctx, chosenKey, recordField, chosen); err != nil || keyFolder+chosen.GetId() == proposed {
 		return proposed, err
 	}
+	// An unused key that stayed in the vault could be chosen after the loss of Redis.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
+	defer cancel()
 	return keyFolder + chosen.GetId(), k.Vaults.Delete(ctx, proposed)
 }
 

@@ -93,6 +93,7 @@ func TestTheAuditKeySurvivesTheLossOfRedis(t *testing.T) {
 	}
 	before := auditKey()
 	require.Len(t, before, 32)
+	require.EqualValues(t, 1, d.vault.writes.Load(), "the call and the start of the service create one key between them")
 	require.NoError(t, d.db.Redis.FlushAll(d.ctx).Err())
 	require.Equal(t, before, auditKey())
 }

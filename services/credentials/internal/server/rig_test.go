@@ -66,8 +66,8 @@ type faultyVault struct {
 	vaultv1.VaultServiceClient
 	down, readOnly, dropsReplies atomic.Bool
 	// slow holds up reads while it is locked.
-	slow            sync.RWMutex
-	reads, refusals atomic.Int64
+	slow                    sync.RWMutex
+	reads, writes, refusals atomic.Int64
 }
 
 func newVault(t *testing.T) *faultyVault {
@@ -96,6 +96,7 @@ func (v *faultyVault) PutSecret(ctx context.Context, req *vaultv1.PutSecretReque
 		v.refusals.Add(1)
 		return nil, errUnavailable
 	}
+	v.writes.Add(1)
 	response, err := v.VaultServiceClient.PutSecret(ctx, req)
 	if v.dropsReplies.Load() {
 		v.refusals.Add(1)

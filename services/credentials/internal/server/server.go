@@ -46,7 +46,7 @@ func Run(ctx context.Context, settings config.Credentials, db *database.DB, pair
 	watcher := workqueue.NewWatcher(db, "credential-work", keys.OrganisationsKey)
 	b := &backend{
 		vaults:           pair,
-		auditKey:         &audit.KeyStore{DB: db, Vaults: pair},
+		auditKey:         audit.NewKeyStore(db, pair),
 		gatewayAuthority: authority.Store{Kind: authority.Gateway, DB: db, Vaults: pair},
 		fleetAuthority:   authority.Store{Kind: authority.Fleet, DB: db, Vaults: pair},
 	}
