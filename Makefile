@@ -51,7 +51,7 @@ stored-baseline := proto/stored.binpb.gz
 # The packages and messages that are stored. buf adds the messages that they contain.
 stored-types := coppice.record.v1 coppice.stored.v1 coppice.backup.v1 coppice.node.v1.SnapshotInfo \
 	$(addprefix coppice.credentials.v1.,SecretRecord SecretValue SecretReceipt AuthorityRecord AuthorityValue DataKeyRecord \
-	EncryptionRecord KeyCredentials AuditKeyRecord AuditKeyValue OutboxRecord)
+	EncryptionRecord KeyCredentials AuditKeyRecord AuditKeyValue ChoiceValue OutboxRecord)
 # buf matches messages by name, so one that is renamed or removed must fail the check, not escape it.
 stored-rules := {"version": "v2", "breaking": {"use": ["WIRE", "PACKAGE_MESSAGE_NO_DELETE", "PACKAGE_ENUM_NO_DELETE"]}}
 # The commit that test-upgrade upgrades from.

@@ -618,6 +618,61 @@ func (x *AuditKeyValue) GetKey() []byte {
 	return nil
 }
 
+// ChoiceValue says which of the vault's audit keys, or authorities of one kind, is in use. It is in the vault.
+type ChoiceValue struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The format's version.
+	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	// The name of that record in the vault.
+	Name          string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChoiceValue) Reset() {
+	*x = ChoiceValue{}
+	mi := &file_coppice_credentials_v1_record_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChoiceValue) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChoiceValue) ProtoMessage() {}
+
+func (x *ChoiceValue) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_credentials_v1_record_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChoiceValue.ProtoReflect.Descriptor instead.
+func (*ChoiceValue) Descriptor() ([]byte, []int) {
+	return file_coppice_credentials_v1_record_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *ChoiceValue) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *ChoiceValue) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
 // OutboxRecord is an entry of an audit outbox, in Redis.
 type OutboxRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -633,7 +688,7 @@ type OutboxRecord struct {
 
 func (x *OutboxRecord) Reset() {
 	*x = OutboxRecord{}
-	mi := &file_coppice_credentials_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_credentials_v1_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -645,7 +700,7 @@ func (x *OutboxRecord) String() string {
 func (*OutboxRecord) ProtoMessage() {}
 
 func (x *OutboxRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_credentials_v1_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -658,7 +713,7 @@ func (x *OutboxRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutboxRecord.ProtoReflect.Descriptor instead.
 func (*OutboxRecord) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_record_proto_rawDescGZIP(), []int{9}
+	return file_coppice_credentials_v1_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *OutboxRecord) GetVersion() uint32 {
@@ -727,7 +782,10 @@ const file_coppice_credentials_v1_record_proto_rawDesc = "" +
 	"\x02id\x18\x02 \x01(\tR\x02id\"@\n" +
 	"\rAuditKeyValue\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x15\n" +
-	"\x03key\x18\x02 \x01(\fB\x03\x80\x01\x01R\x03key\"R\n" +
+	"\x03key\x18\x02 \x01(\fB\x03\x80\x01\x01R\x03key\";\n" +
+	"\vChoiceValue\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"R\n" +
 	"\fOutboxRecord\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x16\n" +
 	"\x06record\x18\x02 \x01(\fR\x06record\x12\x10\n" +
@@ -746,7 +804,7 @@ func file_coppice_credentials_v1_record_proto_rawDescGZIP() []byte {
 	return file_coppice_credentials_v1_record_proto_rawDescData
 }
 
-var file_coppice_credentials_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_coppice_credentials_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_coppice_credentials_v1_record_proto_goTypes = []any{
 	(*SecretRecord)(nil),          // 0: coppice.credentials.v1.SecretRecord
 	(*SecretValue)(nil),           // 1: coppice.credentials.v1.SecretValue
@@ -757,18 +815,19 @@ var file_coppice_credentials_v1_record_proto_goTypes = []any{
 	(*DataKeyRecord)(nil),         // 6: coppice.credentials.v1.DataKeyRecord
 	(*AuditKeyRecord)(nil),        // 7: coppice.credentials.v1.AuditKeyRecord
 	(*AuditKeyValue)(nil),         // 8: coppice.credentials.v1.AuditKeyValue
-	(*OutboxRecord)(nil),          // 9: coppice.credentials.v1.OutboxRecord
-	(*v1.Secret)(nil),             // 10: coppice.v1.Secret
-	(*v1.OAuthClient)(nil),        // 11: coppice.v1.OAuthClient
-	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
+	(*ChoiceValue)(nil),           // 9: coppice.credentials.v1.ChoiceValue
+	(*OutboxRecord)(nil),          // 10: coppice.credentials.v1.OutboxRecord
+	(*v1.Secret)(nil),             // 11: coppice.v1.Secret
+	(*v1.OAuthClient)(nil),        // 12: coppice.v1.OAuthClient
+	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
 }
 var file_coppice_credentials_v1_record_proto_depIdxs = []int32{
-	10, // 0: coppice.credentials.v1.SecretRecord.secret:type_name -> coppice.v1.Secret
+	11, // 0: coppice.credentials.v1.SecretRecord.secret:type_name -> coppice.v1.Secret
 	2,  // 1: coppice.credentials.v1.SecretValue.oauth:type_name -> coppice.credentials.v1.OAuthState
-	11, // 2: coppice.credentials.v1.OAuthState.client:type_name -> coppice.v1.OAuthClient
-	12, // 3: coppice.credentials.v1.OAuthState.refresh_time:type_name -> google.protobuf.Timestamp
-	12, // 4: coppice.credentials.v1.OAuthState.expire_time:type_name -> google.protobuf.Timestamp
-	10, // 5: coppice.credentials.v1.SecretReceipt.secret:type_name -> coppice.v1.Secret
+	12, // 2: coppice.credentials.v1.OAuthState.client:type_name -> coppice.v1.OAuthClient
+	13, // 3: coppice.credentials.v1.OAuthState.refresh_time:type_name -> google.protobuf.Timestamp
+	13, // 4: coppice.credentials.v1.OAuthState.expire_time:type_name -> google.protobuf.Timestamp
+	11, // 5: coppice.credentials.v1.SecretReceipt.secret:type_name -> coppice.v1.Secret
 	6,  // [6:6] is the sub-list for method output_type
 	6,  // [6:6] is the sub-list for method input_type
 	6,  // [6:6] is the sub-list for extension type_name
@@ -787,7 +846,7 @@ func file_coppice_credentials_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_credentials_v1_record_proto_rawDesc), len(file_coppice_credentials_v1_record_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

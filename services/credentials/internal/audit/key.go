@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"log/slog"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -24,7 +23,7 @@ import (
 const (
 	// keyFolder is the vault's folder of audit keys. Redis stores only a name within it, so
 	// whoever can write to Redis cannot substitute a value that they know.
-	keyFolder = "audit-key/"
+	keyFolder = "audit-key"
 
 	// A secret cannot be revoked without an audit record, and so without the key. The kernel's
 	// keyring keeps a copy, so that revoking still works after a restart during a vault outage.
@@ -84,6 +83,9 @@ func (k *KeyStore) Get(ctx context.Context) (symkey.Key, error) {
 	if err == nil {
 		err = k.Vaults.Get(ctx, name, value)
 	}
+	if err == nil {
+		k.Vaults.TrySaveChoice(ctx, name)
+	}
 	if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded {
 		if value.Key = keyring.Get(keyringName(name), symkey.Size); value.GetKey() != nil {
 			err = nil
@@ -114,36 +116,34 @@ func explainNotFound(err error) error {
 	return err
 }
 
-// choose returns the key's name in the vault. A vault has no compare-and-set, so Redis decides
-// between services that create a key at the same time. A key that is already in the vault is
-// preferred, so that the key survives the loss of Redis.
+// choose returns the key's name in the vault. A key that is already there is preferred, so that the
+// key survives the loss of Redis.
 func (k *KeyStore) choose(ctx context.Context) (string, error) {
-	const recordField = "record"
+	const recordField, prefix = "record", keyFolder + "/"
 	chosen := &credentialsv1.AuditKeyRecord{}
 	if found, err := k.DB.Read(ctx, chosenKey, recordField, chosen); found != "" || err != nil {
-		return keyFolder + chosen.GetId(), err
+		return prefix + chosen.GetId(), err
 	}
 	if err := k.creating.Acquire(ctx, 1); err != nil {
 		return "", status.FromContextError(err).Err()
 	}
 	defer k.creating.Release(1)
-	names, err := k.Vaults.List(ctx, keyFolder)
+	names, err := k.Vaults.Candidates(ctx, keyFolder)
 	if err == nil && len(names) == 0 {
-		names = []string{keyFolder + rand.Text()}
+		names = []string{prefix + rand.Text()}
 		err = k.Vaults.Put(ctx, names[0], &credentialsv1.AuditKeyValue{Key: symkey.New()})
 	}
 	if err != nil {
 		return "", err
 	}
-	proposed := slices.Min(names)
-	chosen.Id = strings.TrimPrefix(proposed, keyFolder)
-	if err := k.DB.GetOrCreate(ctx, chosenKey, recordField, chosen); err != nil || keyFolder+chosen.GetId() == proposed {
+	proposed := names[0]
+	chosen.Id = strings.TrimPrefix(proposed, prefix)
+	if err := k.DB.GetOrCreate(ctx, chosenKey, recordField, chosen); err != nil || prefix+chosen.GetId() == proposed {
 		return proposed, err
 	}
-	// An unused key that stayed in the vault could be chosen after the loss of Redis.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
 	defer cancel()
-	return keyFolder + chosen.GetId(), k.Vaults.Delete(ctx, proposed)
+	return prefix + chosen.GetId(), k.Vaults.Delete(ctx, proposed)
 }
 
 // Migrate copies the key to the current vault.
@@ -152,7 +152,5 @@ func (k *KeyStore) Migrate(ctx context.Context, tally *vaults.Tally) error {
 	if err != nil {
 		return err
 	}
-	moved, err := k.Vaults.Copy(ctx, name)
-	tally.Add(moved)
-	return explainNotFound(err)
+	return explainNotFound(k.Vaults.CopyChosen(ctx, name, tally))
 }

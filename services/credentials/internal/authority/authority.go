@@ -7,7 +7,6 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"crypto/x509/pkix"
-	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -43,8 +42,7 @@ var (
 
 func (k Kind) key() string { return database.GlobalKey(k.name) }
 
-// Store holds an authority, and creates it on first use. A vault has no compare-and-set, so each service
-// writes its candidate under a different name, and Redis decides which is used.
+// Store holds an authority, and creates it on first use.
 type Store struct {
 	Kind
 	DB     *database.DB
@@ -61,6 +59,7 @@ func (s Store) Get(ctx context.Context, withKey bool) (*credentialsv1.GetAuthori
 	if err := s.Vaults.Get(ctx, chosen.GetName(), value); err != nil {
 		return nil, explainNotFound(err)
 	}
+	s.Vaults.TrySaveChoice(ctx, chosen.GetName())
 	return &credentialsv1.GetAuthorityResponse{CertificatePem: value.GetCertificatePem(), KeyPem: value.GetKeyPem()}, nil
 }
 
@@ -74,9 +73,7 @@ func (s Store) Migrate(ctx context.Context, tally *vaults.Tally) error {
 	if err != nil {
 		return err
 	}
-	moved, err := s.Vaults.Copy(ctx, chosen.GetName())
-	tally.Add(moved)
-	return explainNotFound(err)
+	return explainNotFound(s.Vaults.CopyChosen(ctx, chosen.GetName(), tally))
 }
 
 func explainNotFound(err error) error {
@@ -106,11 +103,10 @@ func (s Store) choose(ctx context.Context) (*credentialsv1.AuthorityRecord, erro
 // propose returns an authority that is already in the vault, so that it survives the loss of Redis.
 // Otherwise it creates one.
 func (s Store) propose(ctx context.Context) (string, *credentialsv1.AuthorityValue, error) {
-	names, err := s.Vaults.List(ctx, s.name+"/")
+	names, err := s.Vaults.Candidates(ctx, s.name)
 	if err != nil {
 		return "", nil, err
 	}
-	slices.Sort(names)
 	for _, name := range names {
 		value := &credentialsv1.AuthorityValue{}
 		if err := s.Vaults.Get(ctx, name, value); status.Code(err) != codes.NotFound {

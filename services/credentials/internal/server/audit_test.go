@@ -13,9 +13,11 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/record"
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 )
 
 func (s *service) readOutbox(acknowledged string) *credentialsv1.ReadOutboxResponse {
@@ -82,20 +84,42 @@ func TestOnlyTheSchedulersSocketServesKeysAndChanges(t *testing.T) {
 	requireCode(t, codes.Unimplemented, err)
 }
 
-func TestTheAuditKeySurvivesTheLossOfRedis(t *testing.T) {
+func TestTheAuditKeyAndTheAuthoritySurviveTheLossOfRedis(t *testing.T) {
 	d := newDeployment(t)
-	auditKey := func() []byte {
+	inUse := func() []string {
 		s := d.start()
 		defer s.stop()
 		response, err := s.GetAuditKey(d.ctx, &credentialsv1.GetAuditKeyRequest{})
 		require.NoError(t, err)
-		return response.GetKey()
+		require.Len(t, response.GetKey(), 32)
+		return []string{string(response.GetKey()), s.authority()}
 	}
-	before := auditKey()
-	require.Len(t, before, 32)
-	require.EqualValues(t, 1, d.vault.writes.Load(), "the call and the start of the service create one key between them")
+	before := inUse()
+	keys, err := d.vault.ListSecrets(d.ctx, &vaultv1.ListSecretsRequest{Prefix: "audit-key/"})
+	require.NoError(t, err)
+	require.Len(t, keys.GetNames(), 1, "the call and the start of the service create one key between them")
+
+	// A service that died as it lost the race to create them left these, which sort first.
+	for name, value := range map[string]record.Record{
+		"audit-key/2": &credentialsv1.AuditKeyValue{Key: make([]byte, 32)},
+		"authority/2": &credentialsv1.AuthorityValue{CertificatePem: []byte("unused")},
+	} {
+		data, err := record.Marshal(value)
+		require.NoError(t, err)
+		_, err = d.vault.PutSecret(d.ctx, &vaultv1.PutSecretRequest{Name: name, Value: data})
+		require.NoError(t, err)
+	}
 	require.NoError(t, d.db.Redis.FlushAll(d.ctx).Err())
-	require.Equal(t, before, auditKey())
+	require.Equal(t, before, inUse())
+
+	// The vault of an earlier release has no choices, and gets them at the next start.
+	for _, name := range []string{"chosen/audit-key", "chosen/authority"} {
+		_, err = d.vault.DeleteSecret(d.ctx, &vaultv1.DeleteSecretRequest{Name: name})
+		require.NoError(t, err)
+	}
+	require.Equal(t, before, inUse())
+	require.NoError(t, d.db.Redis.FlushAll(d.ctx).Err())
+	require.Equal(t, before, inUse())
 }
 
 var noteKeyRequest = &credentialsv1.GetNoteKeyRequest{Organisation: org, LineageId: "root", Name: "jar"}
