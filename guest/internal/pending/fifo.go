@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppice/coppice/guest/internal/machine"
+	"github.com/coppice/coppice/guest/internal/registers"
 )
 
 // When gVisor pauses a thread that is waiting to open a named pipe, the open fails with EINTR, and
@@ -64,15 +65,14 @@ func ProtectPipeOpens() {
 }
 
 func isOpen(number uint64) bool {
-	return number == unix.SYS_OPEN || number == unix.SYS_OPENAT || number == unix.SYS_CREAT
+	return number == sysOpen || number == unix.SYS_OPENAT || number == sysCreat
 }
 
 // repeatOpen makes a stopped thread repeat its interrupted open when it resumes.
-func repeatOpen(tid int, r unix.PtraceRegs) bool {
-	const syscallInstruction = 2 // bytes
-	if !isOpen(r.Orig_rax) || int64(r.Rax) != -int64(unix.EINTR) {
+func repeatOpen(tid int, r *registers.Call) bool {
+	if !isOpen(r.Number()) || r.Result() != -int64(unix.EINTR) {
 		return false
 	}
-	r.Rip, r.Rax = r.Rip-syscallInstruction, r.Orig_rax
-	return unix.PtraceSetRegs(tid, &r) == nil
+	r.Fail(errRestartAlways)
+	return r.Store(tid) == nil
 }

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/coppice/coppice/guest/internal/registers"
 	"github.com/coppice/coppice/internal/rpc"
 )
 
@@ -63,9 +64,12 @@ func blockedIn(dir string, tid int) (c call, ok bool) {
 // tracing serialises calls of trace, since a thread can have only one tracer.
 var tracing sync.Mutex
 
+// errRestartAlways is ERESTARTNOINTR, for which the kernel repeats a call with its original arguments.
+const errRestartAlways = 513
+
 // interruptions are what a blocked call returns to the kernel when it is interrupted:
 // EINTR, ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND and ERESTART_RESTARTBLOCK.
-var interruptions = []int64{-4, -512, -513, -514, -516}
+var interruptions = []int64{-4, -512, -errRestartAlways, -514, -516}
 
 // trace reads a thread's system call from its registers. A thread that was waiting to open a named
 // pipe stays stopped until hold returns, which may be after trace returns.
@@ -87,9 +91,8 @@ func trace(tid int, hold func()) (c call, ok bool) {
 		if !stopped {
 			return
 		}
-		var r unix.PtraceRegs
-		ok = unix.PtraceGetRegs(tid, &r) == nil && slices.Contains(interruptions, int64(r.Rax))
-		c = call{number: r.Orig_rax, args: [6]uint64{r.Rdi, r.Rsi, r.Rdx, r.R10, r.R8, r.R9}}
+		r, err := registers.Load(tid)
+		c, ok = callOf(r), err == nil && slices.Contains(interruptions, r.Result())
 		// If a signal came first and stopped the thread, it must still be delivered.
 		var signal uintptr
 		if stop.Code>>8 != unix.PTRACE_EVENT_STOP {
@@ -105,6 +108,17 @@ func trace(tid int, hold func()) (c call, ok bool) {
 	}()
 	<-done
 	return c, ok
+}
+
+func callOf(r *registers.Call) call {
+	c := call{number: r.Number()}
+	for i := range c.args {
+		c.args[i] = r.Argument(i)
+	}
+	if !registers.KeepsFirstArgument {
+		c.args[0] = unknownArgument
+	}
+	return c
 }
 
 // interrupt stops a tracee, and returns why it stopped. It polls, because the daemon's reaper

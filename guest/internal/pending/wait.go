@@ -40,6 +40,10 @@ const (
 // The futex operations that wait, and the mask that removes their flags.
 const futexWait, futexWaitBitset, futexOperation = 0, 9, 0x7f
 
+// unknownArgument stands for a first argument that cannot be read. It passes for a file other than
+// standard input, and for an address, which is what keeps a session awake.
+const unknownArgument = math.MaxUint64
+
 // call is a system call that a thread is blocked in.
 type call struct {
 	number uint64
@@ -63,24 +67,24 @@ func classify(c call, readTime func(address uint64, unit time.Duration) time.Dur
 		return classify(call{number: restarted(a), args: a}, readTime)
 	case unix.SYS_NANOSLEEP, unix.SYS_CLOCK_NANOSLEEP:
 		return wait{kind: other, timed: true}
-	case unix.SYS_EPOLL_WAIT, unix.SYS_EPOLL_PWAIT:
+	case sysEpollWait, unix.SYS_EPOLL_PWAIT:
 		return afterMilliseconds(a[3])
 	case unix.SYS_EPOLL_PWAIT2:
 		return after(a[3], time.Nanosecond)
-	case unix.SYS_POLL:
+	case sysPoll:
 		return afterMilliseconds(a[2]).onFiles(a[1])
 	case unix.SYS_PPOLL:
 		return after(a[2], time.Nanosecond).onFiles(a[1])
-	case unix.SYS_SELECT:
-		return after(a[4], time.Microsecond).onFilesBelow(a[0])
+	case sysSelect:
+		return after(a[4], time.Microsecond).onSets(a)
 	case unix.SYS_PSELECT6:
-		return after(a[4], time.Nanosecond).onFilesBelow(a[0])
+		return after(a[4], time.Nanosecond).onSets(a)
 	case unix.SYS_FUTEX:
 		if a[1]&futexOperation == futexWait {
 			return wait{kind: runtimeLock, timed: a[3] != 0}
 		}
 		return wait{kind: other, timed: a[3] != 0}
-	case unix.SYS_PAUSE, unix.SYS_RT_SIGSUSPEND:
+	case sysPause, unix.SYS_RT_SIGSUSPEND:
 		return wait{kind: signals}
 	case unix.SYS_RT_SIGTIMEDWAIT:
 		return wait{kind: signals, timed: a[2] != 0}
@@ -92,7 +96,7 @@ func classify(c call, readTime func(address uint64, unit time.Duration) time.Dur
 	case unix.SYS_RECVFROM, unix.SYS_RECVMSG:
 		return wait{kind: reading, file: int(int32(a[0]))}
 	case unix.SYS_WAIT4, unix.SYS_WAITID, unix.SYS_ACCEPT, unix.SYS_ACCEPT4,
-		unix.SYS_FLOCK, unix.SYS_FCNTL, unix.SYS_OPEN, unix.SYS_OPENAT, unix.SYS_SEMOP, unix.SYS_MSGRCV:
+		unix.SYS_FLOCK, unix.SYS_FCNTL, sysOpen, unix.SYS_OPENAT, unix.SYS_SEMOP, unix.SYS_MSGRCV:
 		return wait{kind: other}
 	}
 	return wait{}
@@ -106,12 +110,15 @@ func (w wait) onFiles(count uint64) wait {
 	return w
 }
 
-// onFilesBelow is onFiles for select, whose argument is the highest descriptor plus one.
-func (w wait) onFilesBelow(limit uint64) wait {
-	if uint32(limit) == 1 {
+// onSets is onFiles for select, whose arguments are the highest descriptor plus one, and three sets.
+func (w wait) onSets(args [6]uint64) wait {
+	switch {
+	case args[1]|args[2]|args[3] == 0:
+		w.kind = other
+	case uint32(args[0]) == 1:
 		w.kind = input
 	}
-	return w.onFiles(limit)
+	return w.onFiles(args[0])
 }
 
 // restarted guesses from its arguments which call the kernel has restarted after an interruption,
@@ -125,5 +132,5 @@ func restarted(args [6]uint64) uint64 {
 	case second&futexOperation == futexWait, second&futexOperation == futexWaitBitset && (second > futexOperation || args[3] >= lowestAddress):
 		return unix.SYS_FUTEX
 	}
-	return unix.SYS_POLL
+	return sysPoll
 }

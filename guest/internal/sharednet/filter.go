@@ -11,7 +11,7 @@ const (
 	// trapTag tells the filter's SIGSYS from any other.
 	trapTag = 0xc0de
 	// pass, as the sixth argument, lets a call through the filter. None of the calls has that many.
-	pass = 0x5ca1ab1e
+	pass, passArgument = 0x5ca1ab1e, 5
 )
 
 // TrapSocketCalls makes the calling thread, and all that it starts, get SIGSYS in place of bind, connect

@@ -18,8 +18,13 @@ func isFatalFault(tid int, signal unix.Signal) bool {
 	if !slices.Contains(faults, signal) || signalInfo(tid).Code <= 0 {
 		return false // A process has sent it.
 	}
-	handled, err := strconv.ParseUint(statusField(tid, "SigCgt"), 16, 64)
-	return err == nil && handled&(1<<(signal-1)) == 0
+	return !hasSignal(tid, "SigCgt", signal)
+}
+
+// hasSignal reports whether one of the sets of signals in a thread's status has a signal.
+func hasSignal(tid int, field string, signal unix.Signal) bool {
+	set, _ := strconv.ParseUint(statusField(tid, field), 16, 64) // A thread that has gone has none.
+	return set&(1<<(signal-1)) != 0
 }
 
 // signalInfo describes the signal that a thread has stopped for. It is empty if the thread has gone.

@@ -1,24 +1,18 @@
 package sharednet
 
 import (
-	"bytes"
 	"errors"
-	"math"
 	"os"
 	"runtime"
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/guest/internal/registers"
 )
 
-const (
-	// syscallStop is the signal that a stop at the entry or the exit of a system call reports.
-	syscallStop = unix.SIGTRAP | 0x80
-	// noCall is the number of the current system call of a thread that is not in one.
-	noCall = math.MaxUint64
-)
-
-var syscallInstruction = []byte{0x0f, 0x05}
+// syscallStop is the signal that a stop at the entry or the exit of a system call reports.
+const syscallStop = unix.SIGTRAP | 0x80
 
 // tracer handles the stops of a container's threads. Any request can fail because a thread has been
 // killed, so those errors are ignored.
@@ -55,17 +49,17 @@ func (i Interface) Trace(tid int, attached func()) error {
 }
 
 func (t tracer) resume(tid, event int, signal unix.Signal) error {
-	var r unix.PtraceRegs
-	if err := unix.PtraceGetRegs(tid, &r); err != nil {
+	r, err := registers.Load(tid)
+	if err != nil {
 		return err
 	}
 	if original, ok := t.passing[tid]; ok {
-		if signal == syscallStop && -r.Rax == uint64(unix.ENOSYS) {
+		if signal == syscallStop && r.Result() == -int64(unix.ENOSYS) {
 			return unix.PtraceSyscall(tid, 0) // The call is only starting.
 		}
 		delete(t.passing, tid)
-		r.R9 = original
-		_ = unix.PtraceSetRegs(tid, &r)
+		r.SetArgument(passArgument, original)
+		_ = r.Store(tid)
 	}
 	switch {
 	case event == unix.PTRACE_EVENT_STOP && signal != unix.SIGTRAP:
@@ -73,8 +67,8 @@ func (t tracer) resume(tid, event int, signal unix.Signal) error {
 	case event != 0 || signal == syscallStop:
 		return unix.PtraceCont(tid, 0)
 	}
-	trapped, fromFilter := isTrapped(tid, r), signal == unix.SIGSYS && signalInfo(tid).Errno == trapTag
-	switch {
+	fromFilter := signal == unix.SIGSYS && signalInfo(tid).Errno == trapTag
+	switch trapped := mayBeTrapped(tid, r) && (fromFilter || hasSignal(tid, "SigPnd", unix.SIGSYS)); {
 	case trapped && fromFilter:
 		return t.finishCall(tid, r)
 	case trapped:
@@ -89,48 +83,45 @@ func (t tracer) resume(tid, event int, signal unix.Signal) error {
 	return unix.PtraceCont(tid, int(signal))
 }
 
-// isTrapped reports whether the filter has just refused a call, which leaves its number as its result.
-func isTrapped(tid int, r unix.PtraceRegs) bool {
-	if r.Rax != r.Orig_rax || !slices.Contains([]uint64{unix.SYS_BIND, unix.SYS_CONNECT, unix.SYS_PTRACE}, r.Rax) {
-		return false
-	}
-	previous := make([]byte, len(syscallInstruction))
-	_, _ = unix.PtracePeekText(tid, uintptr(r.Rip)-uintptr(len(previous)), previous)
-	return bytes.Equal(previous, syscallInstruction)
+// mayBeTrapped reports whether the registers are as they are when the filter has just refused a call.
+func mayBeTrapped(tid int, r *registers.Call) bool {
+	return slices.Contains([]uint64{unix.SYS_BIND, unix.SYS_CONNECT, unix.SYS_PTRACE}, r.Number()) && r.LooksRefused() && r.FollowsCall(tid)
 }
 
 // finishCall supplies the result of a trapped call, or has the thread repeat it with the pass.
-func (t tracer) finishCall(tid int, r unix.PtraceRegs) error {
-	if r.Orig_rax == unix.SYS_PTRACE {
-		r.R9 = pass
+func (t tracer) finishCall(tid int, r *registers.Call) error {
+	if r.Number() == unix.SYS_PTRACE {
+		r.SetArgument(passArgument, pass)
 		return errors.Join(repeatCall(tid, r), unix.PtraceDetach(tid)) // A thread can have only one tracer.
 	}
 	err := t.redirect(tid, r)
 	if errors.Is(err, errProceed) {
-		t.passing[tid], r.R9 = r.R9, pass
+		t.passing[tid] = r.Argument(passArgument)
+		r.SetArgument(passArgument, pass)
 		return errors.Join(repeatCall(tid, r), unix.PtraceSyscall(tid, 0))
 	}
 	errno, _ := errors.AsType[unix.Errno](err)
-	r.Orig_rax, r.Rax = noCall, -uint64(errno)
-	return errors.Join(unix.PtraceSetRegs(tid, &r), unix.PtraceCont(tid, 0))
+	r.Leave()
+	r.Fail(errno)
+	return errors.Join(r.Store(tid), unix.PtraceCont(tid, 0))
 }
 
-func repeatCall(tid int, r unix.PtraceRegs) error {
-	r.Orig_rax, r.Rip = noCall, r.Rip-uint64(len(syscallInstruction))
-	return unix.PtraceSetRegs(tid, &r)
+func repeatCall(tid int, r *registers.Call) error {
+	r.Repeat()
+	return r.Store(tid)
 }
 
-func (t tracer) redirect(tid int, r unix.PtraceRegs) error {
-	address, ok := readAddress(tid, r.Rsi, r.Rdx)
+func (t tracer) redirect(tid int, r *registers.Call) error {
+	address, ok := readAddress(tid, r.Argument(1), r.Argument(2))
 	if !ok {
 		return errProceed
 	}
-	s, ok := borrowSocket(tid, int(int32(r.Rdi)))
+	s, ok := borrowSocket(tid, int(int32(r.Argument(0))))
 	if !ok {
 		return errProceed
 	}
 	defer unix.Close(s.fd)
-	if r.Orig_rax == unix.SYS_BIND {
+	if r.Number() == unix.SYS_BIND {
 		return t.bind(s, address)
 	}
 	return t.connect(s, address)

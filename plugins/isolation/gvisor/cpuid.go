@@ -5,6 +5,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/internal/arch"
 )
 
 // keepCPUIDNative installs a seccomp filter that tells this thread's descendants that the host
@@ -12,6 +14,9 @@ import (
 // trapped CPUID takes ten times as long, and the C library runs it about a hundred times whenever a
 // program starts.
 func keepCPUIDNative() error {
+	if arch.Native != arch.AMD64 {
+		return nil
+	}
 	const (
 		archPrctl, setCPUID = 158, 0x1012
 		// These are offsets in the kernel's seccomp_data.

@@ -9,8 +9,9 @@ import (
 // commonFiles are read by nearly every command: the C library and its loader, where Debian, Fedora
 // and Alpine keep them, the shell, and the lists of accounts.
 var commonFiles = []string{
-	"/etc/passwd", "/etc/group", "/etc/ld.so.cache", "/bin/sh",
-	"/lib64/ld-linux-x86-64.so.2", "/lib/x86_64-linux-gnu/libc.so.6", "/lib64/libc.so.6", "/lib/ld-musl-x86_64.so.1",
+	"/etc/passwd", "/etc/group", "/etc/ld.so.cache", "/bin/sh", "/lib64/libc.so.6",
+	"/lib64/ld-linux-x86-64.so.2", "/lib/x86_64-linux-gnu/libc.so.6", "/lib/ld-musl-x86_64.so.1",
+	"/lib/ld-linux-aarch64.so.1", "/lib/aarch64-linux-gnu/libc.so.6", "/lib/ld-musl-aarch64.so.1",
 }
 
 // maxPrefetch is how much of each file is read.
