@@ -18,6 +18,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/arch"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -37,7 +38,7 @@ func (b *Bench) ServeImage(files, fileSize int) (string, error) {
 	})
 	data, dataErr := writeBlob(blobs, types.OCIUncompressedLayer, func(w io.Writer) error { return writeRandomFiles(w, files, fileSize) })
 	config, configErr := writeBlob(blobs, types.OCIConfigJSON, func(w io.Writer) error {
-		return json.NewEncoder(w).Encode(oci.ConfigFile{OS: "linux", Architecture: "amd64", RootFS: oci.RootFS{Type: "layers", DiffIDs: []oci.Hash{system.Digest, data.Digest}}})
+		return json.NewEncoder(w).Encode(oci.ConfigFile{OS: "linux", Architecture: arch.Native, RootFS: oci.RootFS{Type: "layers", DiffIDs: []oci.Hash{system.Digest, data.Digest}}})
 	})
 
 	routes := http.NewServeMux()

@@ -145,7 +145,7 @@ func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, er
 	}
 	spec := &coppicev1.TemplateSpec{
 		Name: b.Spec.GetName(), Size: size, Cold: b.Spec.GetCold(), Egress: b.Spec.GetEgress(), DeleteTime: b.Spec.GetDeleteTime(),
-		Defaults: defaults, Labels: map[string]string{keyLabel: key},
+		Defaults: defaults, Architecture: b.Spec.GetArchitecture(), Labels: map[string]string{keyLabel: key},
 	}
 	maps.Copy(spec.Labels, b.Spec.GetLabels())
 	b.logf("Making the template")
@@ -169,7 +169,7 @@ func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, er
 // imageTemplate makes a template that holds an image. It reads the layers only if no template
 // holds them yet.
 func (b *Builder) imageTemplate(ctx context.Context, from *image, spec *coppicev1.TemplateSpec) (*coppicev1.Template, error) {
-	label := map[string]string{imageLabel: cacheKey(from.id, from.workdir, spec.GetSize().GetDiskBytes())}
+	label := map[string]string{imageLabel: cacheKey(from.id, from.workdir, spec.GetSize().GetDiskBytes(), spec.GetArchitecture())}
 	maps.Copy(spec.Labels, label)
 	if !b.NoCache {
 		found, err := b.Client.Templates.ListTemplates(ctx, &coppicev1.ListTemplatesRequest{Labels: label, PageSize: 1})

@@ -32,8 +32,6 @@ const (
 var (
 	// standardFrontend matches the values of "# syntax=" that name Docker's own frontend, in any registry.
 	standardFrontend = regexp.MustCompile(`(^|/)docker/dockerfile(-upstream)?([:@]|$)`)
-	// ownPlatform matches the ways to write the platform of sandboxes.
-	ownPlatform = regexp.MustCompile(`(?i)^(linux|(linux/)?(amd64|x86[_-]64)(/v\d)?)?$`)
 )
 
 // Dockerfile describes a build from one.
@@ -49,6 +47,9 @@ type Dockerfile struct {
 // FromDockerfile runs the stages that the target needs, and returns the target.
 func (b *Builder) FromDockerfile(ctx context.Context, file Dockerfile) (*Stage, error) {
 	d := &dockerBuild{Builder: b, Dockerfile: file, outside: map[string]*dockerStage{}}
+	if err := b.chooseArchitecture(ctx); err != nil {
+		return nil, err
+	}
 	if err := d.parse(); err != nil {
 		return nil, err
 	}
@@ -144,6 +145,7 @@ func (d *dockerBuild) parse() error {
 // automaticArgs returns the global ARGs that every Dockerfile has.
 func (d *dockerBuild) automaticArgs() variables {
 	args := variables{"TARGETSTAGE": cmp.Or(d.Target, d.stages[len(d.stages)-1].Name, "default")}
+	platform := d.platform()
 	for _, side := range []string{"BUILD", "TARGET"} {
 		maps.Copy(args, variables{
 			side + "PLATFORM": platform.String(), side + "OS": platform.OS, side + "OSVERSION": "", side + "ARCH": platform.Architecture, side + "VARIANT": "",
@@ -222,8 +224,8 @@ func (d *dockerBuild) build(ctx context.Context, number int) (*dockerStage, erro
 	stage := d.stages[number]
 	name, _, nameErr := d.lexer.ProcessWord(stage.BaseName, d.global)
 	wanted, _, err := d.lexer.ProcessWord(stage.Platform, d.global)
-	if err = errors.Join(nameErr, err); err == nil && !ownPlatform.MatchString(wanted) {
-		err = fmt.Errorf("the platform %s is not supported: sandboxes are %s", wanted, platform)
+	if err = errors.Join(nameErr, err); err == nil && wanted != "" && !strings.EqualFold(wanted, "linux") {
+		err = d.usePlatform("the stage", wanted)
 	}
 	if err != nil {
 		return nil, withLine(stage.Location, err)

@@ -18,8 +18,6 @@ import (
 	"github.com/coppice/coppice/client"
 )
 
-var platform = v1.Platform{OS: "linux", Architecture: "amd64"}
-
 // maxIndexDepth is deeper than any tool nests an image's indexes.
 const maxIndexDepth = 4
 
@@ -29,7 +27,10 @@ func (b *Builder) FromRegistry(ctx context.Context, reference string) (*Stage, e
 	if err != nil {
 		return nil, fmt.Errorf("%q does not name an image: %w", reference, err)
 	}
-	image, err := remote.Image(parsed, append([]remote.Option{remote.WithContext(ctx), remote.WithPlatform(platform)}, b.Registry...)...)
+	if err := b.chooseArchitecture(ctx); err != nil {
+		return nil, err
+	}
+	image, err := remote.Image(parsed, append([]remote.Option{remote.WithContext(ctx), remote.WithPlatform(b.platform())}, b.Registry...)...)
 	if err != nil {
 		return nil, fmt.Errorf("pull %s: %w", reference, err)
 	}
@@ -40,7 +41,10 @@ func (b *Builder) FromRegistry(ctx context.Context, reference string) (*Stage, e
 
 // FromFile begins a stage with a directory in OCI's layout, what `docker save` wrote, or an archive
 // of a root filesystem.
-func (b *Builder) FromFile(path string) (*Stage, error) {
+func (b *Builder) FromFile(ctx context.Context, path string) (*Stage, error) {
+	if err := b.chooseArchitecture(ctx); err != nil {
+		return nil, err
+	}
 	notImage := func(err error) error {
 		return fmt.Errorf("%s is not one image, from `docker save` or as a directory in OCI's layout, nor a tar archive of a root filesystem: %w", path, err)
 	}
@@ -51,7 +55,7 @@ func (b *Builder) FromFile(path string) (*Stage, error) {
 		if err != nil {
 			return nil, notImage(err)
 		}
-		image, err := selectImage(index, maxIndexDepth)
+		image, err := selectImage(index, b.platform(), maxIndexDepth)
 		if err != nil {
 			return nil, notImage(err)
 		}
@@ -73,7 +77,7 @@ func (b *Builder) FromFile(path string) (*Stage, error) {
 }
 
 // selectImage finds the one image of an index that a sandbox can run.
-func selectImage(index v1.ImageIndex, depth int) (v1.Image, error) {
+func selectImage(index v1.ImageIndex, platform v1.Platform, depth int) (v1.Image, error) {
 	manifest, err := index.IndexManifest()
 	if err != nil {
 		return nil, err
@@ -89,7 +93,7 @@ func selectImage(index v1.ImageIndex, depth int) (v1.Image, error) {
 			return index.Image(entry.Digest)
 		}
 		if inner, err := index.ImageIndex(entry.Digest); len(fitting) == 1 && depth > 0 && err == nil {
-			return selectImage(inner, depth-1)
+			return selectImage(inner, platform, depth-1)
 		}
 	}
 	return nil, fmt.Errorf("it has %d entries for %s", len(fitting), platform)
@@ -101,8 +105,10 @@ func (b *Builder) fromImage(image v1.Image, identify func() (v1.Hash, error), op
 	if err := errors.Join(configErr, idErr); err != nil {
 		return nil, fmt.Errorf("read the image: %w", err)
 	}
-	if built := file.Platform(); built != nil && !built.Satisfies(platform) {
-		return nil, fmt.Errorf("the image is for %s, and sandboxes are %s", built, platform)
+	if built := file.Platform(); built != nil {
+		if err := b.usePlatform("the image", built.String()); err != nil {
+			return nil, err
+		}
 	}
 	s := b.FromLayers(id.String())
 	s.User, s.Workdir, s.Entrypoint, s.Cmd = file.Config.User, file.Config.WorkingDir, file.Config.Entrypoint, file.Config.Cmd
@@ -140,5 +146,5 @@ func (b *Builder) fromImage(image v1.Image, identify func() (v1.Hash, error), op
 // FromLayers begins a stage with layers, or an empty one without any. id identifies them in
 // the cache.
 func (b *Builder) FromLayers(id string, layers ...client.Layer) *Stage {
-	return &Stage{b: b, key: cacheKey(id, b.Spec.GetSize()), Env: map[string]string{}, BuildEnv: map[string]string{}, image: &image{id: id, layers: layers}}
+	return &Stage{b: b, key: cacheKey(id, b.Spec.GetSize(), b.Spec.GetArchitecture()), Env: map[string]string{}, BuildEnv: map[string]string{}, image: &image{id: id, layers: layers}}
 }

@@ -7,6 +7,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 // None of these may reach the API, for which the builder has no client.
@@ -28,7 +30,7 @@ func TestWhatIsRefusedWithItsLine(t *testing.T) {
 		"ONBUILD RUN --device=gpu true":                                    "RUN --device is not supported",
 	} {
 		var log strings.Builder
-		_, err := (&Builder{Log: &log}).FromDockerfile(t.Context(), Dockerfile{Text: strings.NewReader("FROM scratch AS first\n" + instruction), Target: "first"})
+		_, err := (&Builder{Log: &log, Spec: &coppicev1.TemplateSpec{Architecture: "arm64"}}).FromDockerfile(t.Context(), Dockerfile{Text: strings.NewReader("FROM scratch AS first\n" + instruction), Target: "first"})
 		assert.ErrorContains(t, err, "line 2: ", instruction)
 		assert.ErrorContains(t, err, why)
 	}

@@ -12,6 +12,8 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/arch"
+	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -58,6 +60,12 @@ type image struct {
 // FromTemplate begins a stage with a template.
 func (b *Builder) FromTemplate(ctx context.Context, name string) (*Stage, error) {
 	found, err := b.Client.Templates.GetTemplate(ctx, &coppicev1.GetTemplateRequest{Template: name, IncludeBuildEnv: true})
+	if err == nil {
+		err = b.usePlatform("the template "+name, arch.Of(found.GetTemplate().GetArchitecture()))
+		if err != nil && templatename.Canonical(name) == templatename.Canonical(templatename.Base) {
+			return b.FromTemplate(ctx, templatename.BaseFor(b.Spec.GetArchitecture()))
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -89,7 +97,7 @@ func (s *Stage) StepEnv() map[string]string {
 func (s *Stage) cacheSpec(name string) *coppicev1.TemplateSpec {
 	return &coppicev1.TemplateSpec{
 		Name: name, Defaults: &coppicev1.TemplateDefaults{}, Size: s.b.Spec.GetSize(), Cold: true, Labels: map[string]string{},
-		DeleteTime: timestamppb.New(time.Now().Add(cacheLifetime)),
+		Architecture: s.b.Spec.GetArchitecture(), DeleteTime: timestamppb.New(time.Now().Add(cacheLifetime)),
 	}
 }
 

@@ -7,11 +7,15 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/baseimage"
 )
 
 // FromVariant begins a stage with one of Coppice's own recipes, which root builds on this host.
 func (b *Builder) FromVariant(ctx context.Context, name string) (*Stage, error) {
+	if err := b.usePlatform("a template from this host's packages", arch.Native); err != nil {
+		return nil, err
+	}
 	variant, layer, err := baseimage.EnsureVariant(ctx, baseimage.CacheDir, name, b.Log)
 	if err != nil {
 		return nil, err

@@ -13,6 +13,8 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppice/coppice/internal/arch"
 )
 
 func TestCopyChoosesAndWritesFiles(t *testing.T) {
@@ -21,7 +23,7 @@ func TestCopyChoosesAndWritesFiles(t *testing.T) {
 	dir := write(t, map[string]string{
 		"package.json": "", "a/package.json": "", "a/index.js": "", "a/deep/package.json": "", "b/notes.md": "", "skipped/package.json": "", "private": "",
 		".dockerignore": "a", "Dockerfile.dockerignore": "private\nDockerfile*\n.dockerignore", "Dockerfile": `# syntax=docker/dockerfile:1-labs
-FROM --platform=linux/x86_64 template://copying AS made
+FROM --platform=$BUILDPLATFORM template://copying AS made
 RUN mkdir -p /m/x/lib /m/y/lib && echo shared >/m/x/lib/a.tmp && ln /m/x/lib/a.tmp /m/x/lib/b.so && touch /m/y/lib/c.so /m/file && \
     ln -s c.so /m/y/lib/link && chown 5:6 /m/y && chmod 710 /m/y
 
@@ -43,7 +45,7 @@ one
 	assert.Equal(t, strings.Fields(`documents documents/one documents/two excluded excluded/a excluded/a/deep excluded/a/index.js excluded/skipped
 		parents parents/a parents/a/deep parents/a/deep/package.json parents/a/package.json parents/notes.md parents/package.json
 		staged staged/x staged/x/lib staged/x/lib/b.so staged/y staged/y/lib staged/y/lib/link wild wild/b.so wild/c.so`), strings.Fields(r.sh(id, "find * | sort")))
-	assert.Equal(t, `700 / 5 6 710 c.so shared / "argument" on amd64 $WHO / the image`,
+	assert.Equal(t, `700 / 5 6 710 c.so shared / "argument" on `+arch.Native+` $WHO / the image`,
 		r.sh(id, `echo $(stat -c %a excluded/a/index.js) / $(stat -c '%u %g %a' staged/y) $(readlink staged/y/lib/link) $(cat staged/x/lib/b.so) / $(cat documents/*) / $WHO`))
 
 	// Files that a COPY leaves out do not affect its cache key.

@@ -23,6 +23,7 @@ import (
 	"golang.org/x/crypto/bcrypt"
 
 	"github.com/coppice/coppice/e2e/stack"
+	"github.com/coppice/coppice/internal/arch"
 )
 
 const (
@@ -75,7 +76,7 @@ func symlink(name, target string) entry {
 }
 
 func imageOf(config v1.Config, layers ...[]entry) (v1.Image, error) {
-	image, err := mutate.ConfigFile(empty.Image, &v1.ConfigFile{OS: "linux", Architecture: "amd64", Config: config, RootFS: v1.RootFS{Type: "layers"}})
+	image, err := mutate.ConfigFile(empty.Image, &v1.ConfigFile{OS: "linux", Architecture: arch.Native, Config: config, RootFS: v1.RootFS{Type: "layers"}})
 	for _, entries := range layers {
 		var packed bytes.Buffer
 		archive := tar.NewWriter(&packed)

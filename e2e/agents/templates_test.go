@@ -10,11 +10,13 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/empty"
 	"github.com/google/go-containerregistry/pkg/v1/layout"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/arch"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -76,6 +78,28 @@ func TestAnImageWithNoShellRunsFromAFileOrALayout(t *testing.T) {
 	assert.Equal(t, "hi", r.coppice("run", "--template", "tiny", "--", "/echo", "hi"))
 	assert.Contains(t, r.refused("template", "build", "bare", "--image", "./main_test.go"), "is not one image")
 	assert.Contains(t, r.refused("template", "build", "Bare", "--image", string(dir)), "is not a template's name")
+}
+
+func TestABuildTakesTheImageOfItsArchitecture(t *testing.T) {
+	r := newRig(t)
+	other := map[string]string{arch.AMD64: arch.ARM64, arch.ARM64: arch.AMD64}[arch.Native]
+	programs, err := busybox("sh")
+	require.NoError(t, err)
+	native, err := imageOf(v1.Config{Env: []string{"WHICH=native"}}, programs)
+	require.NoError(t, err)
+	foreign, err := mutate.ConfigFile(empty.Image, &v1.ConfigFile{OS: "linux", Architecture: other})
+	require.NoError(t, err)
+	dir, err := layout.Write(t.TempDir(), empty.Index)
+	require.NoError(t, err)
+	require.NoError(t, dir.AppendImage(foreign, layout.WithPlatform(v1.Platform{OS: "linux", Architecture: other})))
+	require.NoError(t, dir.AppendImage(native, layout.WithPlatform(v1.Platform{OS: "linux", Architecture: arch.Native})))
+
+	r.coppice("template", "build", "either", "--image", string(dir), "--cold")
+	assert.Equal(t, "native", r.coppice("run", "--template", "either", "--", "/bin/sh", "-c", "echo $WHICH"))
+	assert.Contains(t, r.coppice("template", "inspect", "either"), `"architecture": "`+arch.Native)
+	assert.Contains(t, r.refused("template", "build", "either", "--image", saved(t, foreign)), "the image is for linux/"+other)
+	assert.Contains(t, r.refused("template", "build", "either", "--image", string(dir), "--platform", other), "another architecture than "+other)
+	assert.Contains(t, r.refused("template", "build", "either", "--image", string(dir), "--platform", "linux/riscv64"), "is not supported")
 }
 
 func TestAnImageStaysWithinItsDisk(t *testing.T) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/docker/go-units"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/templatename"
 )
 
@@ -56,6 +57,7 @@ func (c *Config) problems() (problems []string) {
 	need(c.Fleet.Listen == "" || c.Scheduler.NodeTimeout >= 10*time.Second, "scheduler.node_timeout must be at least 10s in a fleet")
 	need(size.CPUs > 0 && size.Memory > 0 && size.Disk > 0, "scheduler.default_size needs cpus, memory and disk above zero")
 	need(size.Memory%units.MiB == 0 && size.Disk%units.MiB == 0, "scheduler.default_size needs memory and disk in whole MiB")
+	need(slices.Contains([]string{"", arch.AMD64, arch.ARM64}, c.Scheduler.DefaultArchitecture), "scheduler.default_architecture must be amd64 or arm64")
 	for pin, count := range c.Scheduler.WarmTemplates {
 		org, name, _ := strings.Cut(pin, "/")
 		need(org != "" && templatename.Check(name) == nil,

@@ -105,6 +105,8 @@ type Scheduler struct {
 	NodeTimeout time.Duration `yaml:"node_timeout"`
 	// DefaultSize applies when a create gives no size. The warm pool's sandboxes have this size.
 	DefaultSize Size `yaml:"default_size"`
+	// DefaultArchitecture is that of the template "base" in a fleet. If it is empty, the first node decides.
+	DefaultArchitecture string `yaml:"default_architecture"`
 	// DefaultSnapshots and DefaultIdle apply when a create does not set them.
 	DefaultSnapshots Snapshots `yaml:"default_snapshots"`
 	DefaultIdle      Idle      `yaml:"default_idle"`

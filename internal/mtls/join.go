@@ -12,6 +12,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/retry"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
@@ -34,7 +35,7 @@ func fingerprint(authority *x509.Certificate) string {
 type Enrolment struct {
 	// Certificates holds the content of each role's identity file.
 	Certificates map[Role][]byte
-	// HasBase says that the fleet has a template "base".
+	// HasBase says that the fleet has a template "base" for this architecture.
 	HasBase bool
 }
 
@@ -50,7 +51,7 @@ func Join(ctx context.Context, addresses []string, token string, node Identity) 
 	}
 	defer conn.Close()
 
-	request := &nodev1.JoinRequest{Token: token, Node: node.Node, Enrolment: node.Enrolment, PublicKeys: map[string][]byte{}}
+	request := &nodev1.JoinRequest{Token: token, Node: node.Node, Enrolment: node.Enrolment, Architecture: arch.Native, PublicKeys: map[string][]byte{}}
 	certificates := map[Role][]byte{}
 	for _, role := range NodeRoles {
 		if certificates[role], request.PublicKeys[string(role)], err = newKey(); err != nil {

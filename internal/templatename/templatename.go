@@ -31,6 +31,9 @@ func Canonical(template string) string {
 	return cmp.Or(template, Base) + ":" + DefaultTag
 }
 
+// BaseFor names the built-in template of an architecture, or of the default one if that is empty.
+func BaseFor(architecture string) string { return Base + ":" + cmp.Or(architecture, DefaultTag) }
+
 // Check returns an error unless a caller may give a template this name.
 func Check(name string) error {
 	switch full := Canonical(name); {

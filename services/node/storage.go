@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/baseimage"
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/retry"
@@ -36,7 +37,7 @@ func importTemplates(vol *volume.Volume, settings config.Node) (map[string]*node
 	if err != nil {
 		return nil, fmt.Errorf("node.base_image: %w", err)
 	}
-	base := &nodev1.Template{Env: baseimage.Env, User: baseimage.User, Workdir: baseimage.Workdir, CreateTime: timestamppb.New(stat.ModTime())}
+	base := &nodev1.Template{Env: baseimage.Env, User: baseimage.User, Workdir: baseimage.Workdir, Architecture: arch.Native, CreateTime: timestamppb.New(stat.ModTime())}
 	if base.Digest, err = vol.Import(settings.BaseImage, fmt.Appendf(nil, "%q %q %q", base.GetEnv(), base.GetUser(), base.GetWorkdir())); err != nil {
 		return nil, fmt.Errorf("node.base_image: %w", err)
 	}

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/apikey"
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/mtls"
@@ -60,6 +61,10 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer db.Close()
+	if db.DefaultArchitecture = settings.Scheduler.DefaultArchitecture; settings.Fleet.Listen == "" {
+		// The records may come from the backup of a machine that had another.
+		db.DefaultArchitecture = arch.Native
+	}
 	if err := db.CheckLayout(ctx); err != nil {
 		return err
 	}

@@ -69,8 +69,10 @@ type Node struct {
 	RuntimeDigest string `protobuf:"bytes,19,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
 	// The version that this build reports.
 	RuntimeVersion string `protobuf:"bytes,20,opt,name=runtime_version,json=runtimeVersion,proto3" json:"runtime_version,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// `amd64` or `arm64`. It runs only sessions whose template has the same.
+	Architecture  string `protobuf:"bytes,21,opt,name=architecture,proto3" json:"architecture,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Node) Reset() {
@@ -239,6 +241,13 @@ func (x *Node) GetRuntimeDigest() string {
 func (x *Node) GetRuntimeVersion() string {
 	if x != nil {
 		return x.RuntimeVersion
+	}
+	return ""
+}
+
+func (x *Node) GetArchitecture() string {
+	if x != nil {
+		return x.Architecture
 	}
 	return ""
 }
@@ -838,7 +847,7 @@ var File_coppice_v1_node_proto protoreflect.FileDescriptor
 const file_coppice_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"\x15coppice/v1/node.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xca\x06\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xee\x06\n" +
 	"\x04Node\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\bR\x05ready\x12\x18\n" +
@@ -862,7 +871,8 @@ const file_coppice_v1_node_proto_rawDesc = "" +
 	"\x10template_digests\x18\x11 \x03(\tR\x0ftemplateDigests\x12)\n" +
 	"\x10template_fetches\x18\x12 \x01(\x04R\x0ftemplateFetches\x12%\n" +
 	"\x0eruntime_digest\x18\x13 \x01(\tR\rruntimeDigest\x12'\n" +
-	"\x0fruntime_version\x18\x14 \x01(\tR\x0eruntimeVersion\x1a@\n" +
+	"\x0fruntime_version\x18\x14 \x01(\tR\x0eruntimeVersion\x12\"\n" +
+	"\farchitecture\x18\x15 \x01(\tR\farchitecture\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"N\n" +

@@ -32,7 +32,9 @@ type JoinRequest struct {
 	// to repeat.
 	Enrolment string `protobuf:"bytes,3,opt,name=enrolment,proto3" json:"enrolment,omitempty"`
 	// By role, a public key in PKIX form.
-	PublicKeys    map[string][]byte `protobuf:"bytes,4,rep,name=public_keys,json=publicKeys,proto3" json:"public_keys,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	PublicKeys map[string][]byte `protobuf:"bytes,4,rep,name=public_keys,json=publicKeys,proto3" json:"public_keys,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The node's architecture. Empty means `amd64`.
+	Architecture  string `protobuf:"bytes,5,opt,name=architecture,proto3" json:"architecture,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -95,12 +97,19 @@ func (x *JoinRequest) GetPublicKeys() map[string][]byte {
 	return nil
 }
 
+func (x *JoinRequest) GetArchitecture() string {
+	if x != nil {
+		return x.Architecture
+	}
+	return ""
+}
+
 // JoinResponse holds the node's certificates.
 type JoinResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// By role, the certificate and then the authority's, in PEM.
 	Chains map[string][]byte `protobuf:"bytes,1,rep,name=chains,proto3" json:"chains,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The fleet has a template `base`, so the node need not build one.
+	// The fleet has a template `base` for the node's architecture, so the node need not build one.
 	HasBase       bool `protobuf:"varint,2,opt,name=has_base,json=hasBase,proto3" json:"has_base,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -246,13 +255,14 @@ var File_coppice_node_v1_member_proto protoreflect.FileDescriptor
 
 const file_coppice_node_v1_member_proto_rawDesc = "" +
 	"\n" +
-	"\x1ccoppice/node/v1/member.proto\x12\x0fcoppice.node.v1\"\xed\x01\n" +
+	"\x1ccoppice/node/v1/member.proto\x12\x0fcoppice.node.v1\"\x91\x02\n" +
 	"\vJoinRequest\x12\x19\n" +
 	"\x05token\x18\x01 \x01(\tB\x03\x80\x01\x01R\x05token\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12!\n" +
 	"\tenrolment\x18\x03 \x01(\tB\x03\x80\x01\x01R\tenrolment\x12M\n" +
 	"\vpublic_keys\x18\x04 \x03(\v2,.coppice.node.v1.JoinRequest.PublicKeysEntryR\n" +
-	"publicKeys\x1a=\n" +
+	"publicKeys\x12\"\n" +
+	"\farchitecture\x18\x05 \x01(\tR\farchitecture\x1a=\n" +
 	"\x0fPublicKeysEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"\xa7\x01\n" +

@@ -436,7 +436,9 @@ type Template struct {
 	// Variables that override `env` for the start command and the ready check only.
 	BuildEnv map[string]string `protobuf:"bytes,9,rep,name=build_env,json=buildEnv,proto3" json:"build_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// A Dockerfile's ONBUILD instructions, which only builders read.
-	OnBuild       []string `protobuf:"bytes,10,rep,name=on_build,json=onBuild,proto3" json:"on_build,omitempty"`
+	OnBuild []string `protobuf:"bytes,10,rep,name=on_build,json=onBuild,proto3" json:"on_build,omitempty"`
+	// The architecture of its programs, `amd64` or `arm64`. Empty means `amd64`.
+	Architecture  string `protobuf:"bytes,11,opt,name=architecture,proto3" json:"architecture,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -539,6 +541,13 @@ func (x *Template) GetOnBuild() []string {
 		return x.OnBuild
 	}
 	return nil
+}
+
+func (x *Template) GetArchitecture() string {
+	if x != nil {
+		return x.Architecture
+	}
+	return ""
 }
 
 // SnapshotRef names a snapshot.
@@ -3729,7 +3738,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\vPendingWork\x121\n" +
 	"\areasons\x18\x01 \x03(\x0e2\x17.coppice.v1.AwakeReasonR\areasons\x124\n" +
 	"\bidle_for\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\aidleFor\x12\x18\n" +
-	"\aprocess\x18\x03 \x01(\tR\aprocess\"\x97\x04\n" +
+	"\aprocess\x18\x03 \x01(\tR\aprocess\"\xbb\x04\n" +
 	"\bTemplate\x12\x16\n" +
 	"\x06digest\x18\x01 \x01(\tR\x06digest\x124\n" +
 	"\x03env\x18\x02 \x03(\v2\".coppice.node.v1.Template.EnvEntryR\x03env\x12\x12\n" +
@@ -3744,7 +3753,8 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\rready_timeout\x18\b \x01(\v2\x19.google.protobuf.DurationR\freadyTimeout\x12D\n" +
 	"\tbuild_env\x18\t \x03(\v2'.coppice.node.v1.Template.BuildEnvEntryR\bbuildEnv\x12\x19\n" +
 	"\bon_build\x18\n" +
-	" \x03(\tR\aonBuild\x1a6\n" +
+	" \x03(\tR\aonBuild\x12\"\n" +
+	"\farchitecture\x18\v \x01(\tR\farchitecture\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a;\n" +

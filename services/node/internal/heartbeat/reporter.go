@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/sizes"
 	"github.com/coppice/coppice/internal/uptime"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -143,6 +144,7 @@ func (r *Reporter) describeNode() *nodev1.ReportRequest {
 		Node: &coppicev1.Node{
 			Id:              r.Host.Config.ID,
 			Problem:         cmp.Or(status.Convert(vol.CheckFreeSpace()).Message(), info.StorageProblem, poolStats.Problem),
+			Architecture:    arch.Native,
 			Isolation:       driver.Name,
 			IsolationReason: driver.Reason,
 			Compatibility:   driver.Host.Key,

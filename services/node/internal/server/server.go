@@ -8,7 +8,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
@@ -55,6 +58,9 @@ func (s *Server) StartSandbox(ctx context.Context, req *nodev1.StartSandboxReque
 }
 
 func (s *Server) start(ctx context.Context, req *nodev1.StartSandboxRequest) (*sandbox.Sandbox, error) {
+	if needed := arch.Of(req.GetTemplate().GetArchitecture()); needed != arch.Native {
+		return nil, status.Errorf(codes.FailedPrecondition, "the session's template is for %s, and this node is %s", needed, arch.Native)
+	}
 	requested := heartbeat.RequestTime(req)
 	if s.Lease != nil {
 		if err := s.Lease.CheckHeldSince(requested); err != nil {

@@ -63,6 +63,8 @@ type fakeNode struct {
 	// ticks is the outbox, and savedByTick what a sandbox says of its last tick while paused.
 	ticks       map[sandboxKey][]*nodev1.Tick
 	savedByTick map[sandboxKey]string
+	// architecture is empty for a node of a release that reported none.
+	architecture string
 	// full makes it refuse to start sandboxes.
 	full bool
 	// guestKernel is what it says of the snapshots that it copies. cannotScrub is as in release 64ae76a.
@@ -124,9 +126,9 @@ func (n *fakeNode) report() *nodev1.ReportRequest {
 	request := &nodev1.ReportRequest{
 		Status: &nodev1.NodeStatus{
 			Address: n.address,
-			Node:    &coppicev1.Node{Id: n.id, Compatibility: compatibility, Capacity: capacity, Limit: capacity},
+			Node:    &coppicev1.Node{Id: n.id, Architecture: n.architecture, Compatibility: compatibility, Capacity: capacity, Limit: capacity},
 		},
-		Templates: map[string]*nodev1.Template{"base": {Digest: "d"}},
+		Templates: map[string]*nodev1.Template{"base": {Digest: "d" + n.architecture, Architecture: n.architecture}},
 	}
 	n.with(func() {
 		for key := range n.sandboxes {

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/retry"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -178,6 +179,7 @@ func (f *Fleet) describe(n *node) *coppicev1.Node {
 	if reason := f.unreachableReason(n); reason != "" {
 		info.Problem = reason
 	}
+	info.Architecture = arch.Of(info.GetArchitecture())
 	info.Ready, info.Draining = info.GetProblem() == "", f.isDraining(n)
 	return info
 }

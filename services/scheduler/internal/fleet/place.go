@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/compat"
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/sizes"
@@ -28,6 +29,8 @@ const retryAfter = 5 * time.Second
 type Requirements struct {
 	Size           *coppicev1.Size
 	TemplateDigest string
+	// Architecture is empty for work that runs none of the disk's programs.
+	Architecture string
 	// Snapshot is what the sandbox starts from. If it is nil, the sandbox starts from the template.
 	Snapshot *recordv1.Snapshot
 	DiskOnly bool
@@ -93,7 +96,7 @@ func (f *Fleet) Place(need Requirements) (*coppicev1.Node, error) {
 func (f *Fleet) CanRun(id string, need Requirements) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.nodes[id] != nil && f.checkFit(f.nodes[id], need) == nil
+	return f.nodes[id] != nil && f.nodes[id].runs(need.Architecture) && f.checkFit(f.nodes[id], need) == nil
 }
 
 func (f *Fleet) candidates(need Requirements) ([]*node, error) {
@@ -103,6 +106,9 @@ func (f *Fleet) candidates(need Requirements) ([]*node, error) {
 		problem := n.status.GetNode().GetProblem()
 		switch {
 		case !n.isAlive():
+		case !n.runs(need.Architecture):
+			// Any other reason is about a node that could do, and so comes first.
+			reason = max(reason, "all nodes that are reporting have another architecture than "+need.Architecture)
 		case slices.Contains(need.Avoid, id):
 			reason = max(reason, "no other node takes sandboxes")
 		case id == need.Home:
@@ -173,6 +179,10 @@ func penaltyUnless(has bool) int {
 
 func (n *node) hasRoom(size *coppicev1.Size) bool {
 	return sizes.Fit(n.status.GetNode().GetLimit(), n.status.GetNode().GetPromised(), n.reserved, size)
+}
+
+func (n *node) runs(architecture string) bool {
+	return architecture == "" || architecture == arch.Of(n.status.GetNode().GetArchitecture())
 }
 
 func (n *node) load() float64 {

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/arch"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -63,7 +64,7 @@ func errMayHaveWork(session *store.Session) error {
 // chooseNode gives a start its node and its generation.
 func (r *Runner) chooseNode(session *store.Session, start *recordv1.Start, from *recordv1.Snapshot) error {
 	need := fleet.Requirements{
-		Size: start.GetSize(), TemplateDigest: session.Record.GetTemplate().GetDigest(),
+		Size: start.GetSize(), TemplateDigest: session.Record.GetTemplate().GetDigest(), Architecture: arch.Of(session.Record.GetTemplate().GetArchitecture()),
 		Snapshot: from, DiskOnly: start.GetDiskOnly(), Avoid: start.GetRefusedBy(),
 		// Otherwise a template's memory would keep new sessions on an old runtime build.
 		InstalledOnly: session.GetGeneration() == 0 && session.GetParentSessionId() == "" && fleet.CanReboot(session.Record.GetTemplate()),

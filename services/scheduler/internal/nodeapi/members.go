@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/mtls"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -61,7 +62,7 @@ func (m members) Join(ctx context.Context, req *nodev1.JoinRequest) (*nodev1.Joi
 		}
 		joined.Chains[string(role)] = chain
 	}
-	_, baseErr := m.Store.BuiltInTemplate(ctx, "base")
+	_, baseErr := m.Store.BuiltInTemplate(ctx, arch.Of(req.GetArchitecture()))
 	joined.HasBase = baseErr == nil
 	slog.Info("a node joins", "node", req.GetNode())
 	return joined, m.Store.Nodes.PutMember(ctx, req.GetNode(), &recordv1.Member{Enrolment: enrolment, JoinTime: timestamppb.Now()})

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/templatename"
@@ -81,7 +82,7 @@ func (r *Reconciler) Report(ctx context.Context, report *nodev1.ReportRequest) (
 	if recordErr != nil {
 		return r.renewUnrecorded(ctx, node, sandboxes, recordErr)
 	}
-	base := r.baseTemplate(ctx)
+	base := r.baseTemplate(ctx, arch.Of(report.GetStatus().GetNode().GetArchitecture()))
 	// The index only adds the organisations whose sandboxes have all vanished from the node. A
 	// reported sandbox is always compared with its own record.
 	orgs := slices.AppendSeq(r.Store.Queues.Sandboxes.Organisations(node), maps.Keys(sandboxes))
@@ -121,13 +122,13 @@ func (r *Reconciler) Report(ctx context.Context, report *nodev1.ReportRequest) (
 	return answer, nil
 }
 
-// recordReport writes a node's built-in templates and its status.
+// recordReport writes a node's built-in template and its status.
 func (r *Reconciler) recordReport(ctx context.Context, report *nodev1.ReportRequest) error {
 	ctx, cancel := rpc.WithStepTimeout(ctx, recordTimeout)
 	defer cancel()
 	var offers errgroup.Group
-	for name, template := range report.GetTemplates() {
-		offers.Go(func() error { return r.Store.OfferTemplate(ctx, name, template) })
+	if base := report.GetTemplates()[templatename.Base]; base != nil {
+		offers.Go(func() error { return r.Store.OfferBuiltIn(ctx, base) })
 	}
 	if !r.Fleet.Remote() {
 		// A single machine counts as ready once its status is written, so the templates must come first.
@@ -141,11 +142,11 @@ func (r *Reconciler) recordReport(ctx context.Context, report *nodev1.ReportRequ
 }
 
 // baseTemplate shares its read between concurrent reports. It returns nil if Redis is slow.
-func (r *Reconciler) baseTemplate(ctx context.Context) *nodev1.Template {
+func (r *Reconciler) baseTemplate(ctx context.Context, architecture string) *nodev1.Template {
 	ctx, cancel := rpc.WithStepTimeout(ctx, readTimeout)
 	defer cancel()
 	select {
-	case read := <-r.reads.DoChan("base", func() (any, error) { return r.Store.BuiltInTemplate(r.Jobs.Context(), templatename.Base) }):
+	case read := <-r.reads.DoChan(templatename.BaseFor(architecture), func() (any, error) { return r.Store.BuiltInTemplate(r.Jobs.Context(), architecture) }):
 		return read.Val.(*nodev1.Template)
 	case <-ctx.Done():
 		return nil

@@ -12,6 +12,7 @@ import (
 	"github.com/coppice/coppice/internal/templatename"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -80,7 +81,7 @@ func (m *Manager) planFirstStart(ctx context.Context, p *lifecycle.Plan, session
 	if err != nil {
 		// Nodes supply the built-in template. If it is missing, the more useful error is that there is no node.
 		if status.Code(err) == codes.NotFound && templatename.Canonical(req.GetTemplate()) == templatename.Canonical(templatename.Base) {
-			_, noNode := p.Place(session, DefaultSize(m.Defaults), nil, false)
+			_, noNode := m.Fleet.Place(fleet.Requirements{Size: DefaultSize(m.Defaults)})
 			err = cmp.Or(noNode, err)
 		}
 		return nil, err

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/fieldmaskpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/arch"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
@@ -92,7 +93,7 @@ func (m *Manager) planResize(ctx context.Context, p *lifecycle.Plan, session *st
 	// The disk grows when the session next starts. Some node must be able to run it then.
 	session.Size = size
 	p.Txn.PutSession(session)
-	_, err = m.Fleet.Place(fleet.Requirements{Size: size})
+	_, err = m.Fleet.Place(fleet.Requirements{Size: size, Architecture: arch.Of(session.Record.GetTemplate().GetArchitecture())})
 	return err
 }
 

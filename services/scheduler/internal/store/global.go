@@ -1,13 +1,16 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/templatename"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 )
@@ -15,26 +18,42 @@ import (
 // This file has the operator's templates and the schedulers' leases, which belong to no
 // organisation.
 
-// BuiltInTemplate finds a template that the nodes provide, by name.
-func (s *Store) BuiltInTemplate(ctx context.Context, name string) (*nodev1.Template, error) {
-	r := &recordv1.Template{}
-	found, err := s.read(ctx, database.GlobalKey("templates"), name, r)
-	if err == nil && !found {
-		err = status.Errorf(codes.NotFound, "no node has reported the template %q yet", name)
-	}
-	return r.GetTemplate(), err
+// The field "base" has the built-in template of the first architecture that a node offered, and
+// "base:ARCHITECTURE" that of each other.
+var builtInKey = database.GlobalKey("templates")
+
+// BuiltInTemplate finds the template that nodes of an architecture provide. Without one, it takes
+// DefaultArchitecture, or else the first that was offered.
+func (s *Store) BuiltInTemplate(ctx context.Context, architecture string) (*nodev1.Template, error) {
+	_, found, err := s.findBuiltIn(ctx, cmp.Or(architecture, s.DefaultArchitecture))
+	return found, err
 }
 
-// OfferTemplate points a name to a template, unless it points to a newer one.
-func (s *Store) OfferTemplate(ctx context.Context, name string, offered *nodev1.Template) error {
-	current, err := s.BuiltInTemplate(ctx, name)
-	if err != nil && status.Code(err) != codes.NotFound {
+// findBuiltIn also returns the template's field, or the one that it is to be stored in.
+func (s *Store) findBuiltIn(ctx context.Context, architecture string) (field string, _ *nodev1.Template, _ error) {
+	field, r := templatename.Base, &recordv1.Template{}
+	found, err := s.read(ctx, builtInKey, field, r)
+	if found && architecture != "" && architecture != arch.Of(r.GetTemplate().GetArchitecture()) {
+		field, r = templatename.BaseFor(architecture), &recordv1.Template{}
+		found, err = s.read(ctx, builtInKey, field, r)
+	}
+	if err == nil && !found {
+		err = status.Errorf(codes.NotFound, "no node has reported the template %q yet", field)
+	}
+	return field, r.GetTemplate(), err
+}
+
+// OfferBuiltIn makes a template the built-in one of its architecture, unless that is newer.
+func (s *Store) OfferBuiltIn(ctx context.Context, offered *nodev1.Template) error {
+	field, current, err := s.findBuiltIn(ctx, arch.Of(offered.GetArchitecture()))
+	if status.Code(err) == codes.NotFound {
+		// If a node of another architecture takes the field first, the next report offers this one again.
+		return s.db.GetOrCreate(ctx, builtInKey, field, &recordv1.Template{Template: offered})
+	}
+	if err != nil || current.GetDigest() == offered.GetDigest() || current.GetCreateTime().AsTime().After(offered.GetCreateTime().AsTime()) {
 		return err
 	}
-	if current.GetDigest() == offered.GetDigest() || current.GetCreateTime().AsTime().After(offered.GetCreateTime().AsTime()) {
-		return nil
-	}
-	return s.db.Write(ctx, database.GlobalKey("templates"), name, &recordv1.Template{Template: offered})
+	return s.db.Write(ctx, builtInKey, field, &recordv1.Template{Template: offered})
 }
 
 // RenewSchedulerLease marks a scheduler as alive for a length of time.

@@ -27,6 +27,8 @@ type Store struct {
 	Policies *policystore.Store
 	// Queues says which organisations have background work, while Listen runs.
 	Queues Queues
+	// DefaultArchitecture, if it is set, is that of the template "base".
+	DefaultArchitecture string
 
 	watcher   *workqueue.Watcher
 	db        *database.DB

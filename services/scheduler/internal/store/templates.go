@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
 	"github.com/coppice/coppice/internal/templatename"
@@ -81,14 +82,18 @@ func (t *Template) Snapshot(of *recordv1.TemplateSnapshot) *recordv1.Snapshot {
 
 // Template finds the built-in template, or one of an organisation's, by its name or its digest.
 func (s *Store) Template(ctx context.Context, org, nameOrDigest string) (*Template, error) {
-	ref, baseRef := templatename.Canonical(nameOrDigest), templatename.Canonical(templatename.Base)
-	if ref == baseRef || strings.HasPrefix(ref, templatename.DigestPrefix) {
-		base, err := s.BuiltInTemplate(ctx, templatename.Base)
-		if digest := templatename.DigestPrefix + base.GetDigest(); ref == baseRef || ref == digest {
+	ref := templatename.Canonical(nameOrDigest)
+	for _, architecture := range []string{"", arch.AMD64, arch.ARM64} {
+		name := templatename.BaseFor(architecture)
+		if ref != name && !strings.HasPrefix(ref, templatename.DigestPrefix) {
+			continue
+		}
+		base, err := s.BuiltInTemplate(ctx, architecture)
+		if digest := templatename.DigestPrefix + base.GetDigest(); ref == name || ref == digest {
 			if err != nil {
 				return nil, err
 			}
-			return NewTemplate(&recordv1.OrganisationTemplate{Digest: digest, Names: []string{baseRef}, Config: base, CreateTime: base.GetCreateTime()}), nil
+			return NewTemplate(&recordv1.OrganisationTemplate{Digest: digest, Names: []string{name}, Config: base, CreateTime: base.GetCreateTime()}), nil
 		}
 	}
 	return s.OwnTemplate(ctx, org, ref)

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/templatename"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -82,6 +83,9 @@ func (m *Manager) newDraft(ctx context.Context, req Request, from source) (*stor
 	if err != nil {
 		return nil, err
 	}
+	if asked, has := req.Spec.GetArchitecture(), from.config.GetArchitecture(); asked != "" && asked != has {
+		return nil, status.Errorf(codes.InvalidArgument, "the template cannot be for %s, since what it is made from is for %s", asked, has)
+	}
 	if err := m.Store.AwaitMigration(ctx); err != nil {
 		return nil, err
 	}
@@ -108,9 +112,12 @@ func (m *Manager) deleteIfDraft(org, id string) {
 
 // digestOf must give the same result in every release, or builds would stop finding identical templates.
 func digestOf(draft *store.Template, content []byte) string {
+	identity := &coppicev1.Template{Defaults: defaultsOf(draft.GetConfig()), Size: draft.GetSize(), Warm: draft.GetMemory() != nil}
+	if architecture := draft.GetConfig().GetArchitecture(); architecture != arch.Of("") {
+		identity.Architecture = architecture
+	}
 	// Every field was decoded from a request or a record, so encoding cannot fail.
-	settings, _ := proto.MarshalOptions{Deterministic: true}.Marshal(
-		&coppicev1.Template{Defaults: defaultsOf(draft.GetConfig()), Size: draft.GetSize(), Warm: draft.GetMemory() != nil})
+	settings, _ := proto.MarshalOptions{Deterministic: true}.Marshal(identity)
 	return fmt.Sprintf("%s%x", templatename.DigestPrefix, sha256.Sum256(fmt.Appendf(nil, "%x %x", content, settings)))
 }
 

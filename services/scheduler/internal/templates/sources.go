@@ -33,13 +33,13 @@ func (m *Manager) FromLayers(ctx context.Context, req Request, next Layers) (*co
 	if err != nil {
 		return nil, err
 	}
-	base, noBase := m.Store.BuiltInTemplate(ctx, templatename.Base)
-	node, err := m.Fleet.Place(fleet.Requirements{Size: size})
+	base, noBase := m.Store.BuiltInTemplate(ctx, req.Spec.GetArchitecture())
+	node, err := m.Fleet.Place(fleet.Requirements{Size: size, Architecture: cmp.Or(req.Spec.GetArchitecture(), base.GetArchitecture())})
 	// Nodes supply the built-in template. If it is missing, the more useful error is that there is no node.
 	if err := cmp.Or(err, noBase); err != nil {
 		return nil, err
 	}
-	config := configOf(req.Spec.GetDefaults(), base.GetDigest())
+	config := configOf(req.Spec.GetDefaults(), base)
 	return m.build(ctx, req, source{config: config, size: size, addDisk: func(draft *store.Template) ([]byte, error) {
 		content := sha256.New()
 		err := m.addSnapshot(ctx, draft, node.GetId(), nil, func(ref *nodev1.SnapshotRef) (info *nodev1.SnapshotInfo, err error) {
@@ -95,7 +95,7 @@ func (m *Manager) FromSnapshot(ctx context.Context, req Request, sessionIDOrName
 	}
 	size.DiskBytes = max(size.GetDiskBytes(), original.GetDiskBytes())
 	inherited := templatespec.Override(defaultsOf(session.Record.GetTemplate()), &coppicev1.TemplateDefaults{Env: session.GetEnv()})
-	config := configOf(templatespec.Override(inherited, spec.GetDefaults()), session.Record.GetTemplate().GetDigest())
+	config := configOf(templatespec.Override(inherited, spec.GetDefaults()), session.Record.GetTemplate())
 	// Saved memory restores only at the size that it had, and cannot run a new start command.
 	diskOnly := spec.GetCold() || len(spec.GetDefaults().GetStartArgs()) > 0 ||
 		size.GetCpus() != original.GetCpus() || size.GetMemoryBytes() != original.GetMemoryBytes()
@@ -144,7 +144,7 @@ func (m *Manager) FromTemplate(ctx context.Context, req Request, nameOrDigest st
 	case disk.GetInfo().GetSize().GetDiskBytes() > size.GetDiskBytes():
 		return nil, cannotCopy("its disk is larger")
 	}
-	config := configOf(req.Spec.GetDefaults(), original.GetConfig().GetDigest())
+	config := configOf(req.Spec.GetDefaults(), original.GetConfig())
 	return m.build(ctx, req, source{config: config, size: size, addDisk: func(draft *store.Template) ([]byte, error) {
 		content, request := []byte(original.GetDigest()), &nodev1.CopySnapshotRequest{Scrub: true, DiskBytes: size.GetDiskBytes()}
 		// An import also makes the working directory. With the same one, the copy is what importing

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/templatename"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -84,7 +85,7 @@ func (m *Manager) describe(template *store.Template) *coppicev1.Template {
 	described := &coppicev1.Template{
 		Digest: template.GetDigest(), Names: template.GetNames(), Defaults: defaultsOf(template.GetConfig()),
 		Size: template.GetSize(), Labels: template.GetLabels(), Warm: template.GetMemory() != nil,
-		CreateTime: template.GetCreateTime(), DeleteTime: template.GetDeleteTime(),
+		CreateTime: template.GetCreateTime(), DeleteTime: template.GetDeleteTime(), Architecture: arch.Of(template.GetConfig().GetArchitecture()),
 	}
 	described.Defaults.BuildEnv = nil
 	if template.BuiltIn() {
@@ -100,11 +101,12 @@ func defaultsOf(config *nodev1.Template) *coppicev1.TemplateDefaults {
 	}
 }
 
-// configOf is the reverse of defaultsOf. baseDigest names the built-in template whose disk is most
-// like this one's, so that nodes and the bucket can share their blocks.
-func configOf(defaults *coppicev1.TemplateDefaults, baseDigest string) *nodev1.Template {
+// configOf is the reverse of defaultsOf. origin gives the architecture, and the digest of the built-in
+// template whose disk is most like this one's, so that nodes and the bucket can share their blocks.
+func configOf(defaults *coppicev1.TemplateDefaults, origin *nodev1.Template) *nodev1.Template {
 	return &nodev1.Template{
-		Digest: baseDigest, Env: defaults.GetEnv(), BuildEnv: defaults.GetBuildEnv(), User: defaults.GetUser(), Workdir: defaults.GetWorkdir(),
+		Digest: origin.GetDigest(), Architecture: arch.Of(origin.GetArchitecture()),
+		Env: defaults.GetEnv(), BuildEnv: defaults.GetBuildEnv(), User: defaults.GetUser(), Workdir: defaults.GetWorkdir(),
 		StartArgs: defaults.GetStartArgs(), ReadyArgs: defaults.GetReadyArgs(), ReadyTimeout: defaults.GetReadyTimeout(), OnBuild: defaults.GetOnBuild(),
 	}
 }

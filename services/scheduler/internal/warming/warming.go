@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
@@ -45,6 +46,9 @@ func (a *Adviser) Advise(ctx context.Context, node *nodev1.NodeStatus) *nodev1.P
 	known, _ := a.Fleet.Get(id)
 	advice := &nodev1.PoolAdvice{Draining: node.GetLeaving() || known.GetDraining()}
 	for _, pin := range pins {
+		if arch.Of(pin.GetConfig().GetArchitecture()) != arch.Of(node.GetNode().GetArchitecture()) {
+			continue
+		}
 		// A pin must not spread an organisation's data to nodes that its deletion would not reach.
 		if slices.Contains(pin.GetNodes(), id) && a.CheckKeyRevoked(pin.GetOrganisation()) == nil {
 			advice.Pinned = append(advice.Pinned, a.poolOf(pin, id))

@@ -26,9 +26,9 @@ func lsCommand() *cobra.Command {
 		Use: "ls", Short: "List nodes", Args: command.Args(0, 0),
 		RunE: command.Connected(func(ctx context.Context, c *client.Client, _ []string) error {
 			return output.ShowAll(out, c.ListNodes(ctx, nil),
-				[]string{"ID", "READY", "DRAINING", "ISOLATION", "RUNTIME", "CPUS", "MEMORY", "PROMISED", "FREE-DISK", "SANDBOXES", "WARM", "PROBLEM"},
+				[]string{"ID", "READY", "DRAINING", "ARCH", "ISOLATION", "RUNTIME", "CPUS", "MEMORY", "PROMISED", "FREE-DISK", "SANDBOXES", "WARM", "PROBLEM"},
 				func(n *coppicev1.Node) []string {
-					return []string{n.GetId(), fmt.Sprint(n.GetReady()), fmt.Sprint(n.GetDraining()), n.GetIsolation(),
+					return []string{n.GetId(), fmt.Sprint(n.GetReady()), fmt.Sprint(n.GetDraining()), n.GetArchitecture(), n.GetIsolation(),
 						fmt.Sprintf("%.12s", n.GetRuntimeDigest()), fmt.Sprint(n.GetCapacity().GetCpus()),
 						output.Size(n.GetCapacity().GetMemoryBytes()), output.Size(n.GetPromised().GetMemoryBytes()), output.Size(n.GetFreeDiskBytes()),
 						fmt.Sprint(n.GetSandboxes()), fmt.Sprint(n.GetWarmSandboxes()), n.GetProblem()}

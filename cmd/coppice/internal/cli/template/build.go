@@ -19,6 +19,7 @@ import (
 	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/command"
 	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/input"
 	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/output"
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/baseimage"
 	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -62,6 +63,10 @@ func buildCommand() *cobra.Command {
 	cmd.MarkFlagsMutuallyExclusive("image", "dockerfile", "session")
 	flags.StringVar(&b.context, "context", "", "the `directory` that COPY, ADD and bind mounts read (default the Dockerfile's)")
 	flags.StringVar(&b.target, "target", "", "the Dockerfile's `stage` to build (default the last)")
+	flags.Func("platform", "the `platform` to build for: linux/amd64 or linux/arm64 (default that of the template base)", func(platform string) (err error) {
+		b.spec.Architecture, err = arch.Parse(platform)
+		return err
+	})
 	flags.Var(b.args, "build-arg", "give an ARG its value (repeatable)")
 	flags.BoolVar(&b.noCache, "no-cache", false, "run every step again, and empty its cache mounts first")
 	flags.StringVar(&b.registryUser, "registry-user", "", "pull --image as this `user`, whose password comes on standard input (default Docker's logins)")
@@ -128,7 +133,7 @@ func (b buildFlags) stage(ctx context.Context, work *builder.Builder) (*builder.
 		variant, _, _ := strings.Cut(b.spec.GetName(), ":")
 		return work.FromVariant(ctx, variant)
 	case isImageFile(b.image):
-		return work.FromFile(b.image)
+		return work.FromFile(ctx, b.image)
 	case b.registryUser != "":
 		password, err := input.ReadSecret(ctx, "Password")
 		if err != nil {
