@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
-	"debug/elf"
 	"encoding/hex"
 	"fmt"
 	"net/netip"
@@ -22,7 +21,7 @@ import (
 // baseArgs make Firecracker exit when the guest reboots or panics, skip probing for hardware that
 // it lacks, and stop one write from dirtying a whole huge page. They also allow overcommit, so
 // that, as under gVisor, memory runs out when it is used and not when it is allocated.
-const baseArgs = "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce " +
+const baseArgs = "console=ttyS0 quiet reboot=k panic=-1 pci=off " + hardwareArgs + "swiotlb=noforce " +
 	"transparent_hugepage=madvise sysctl.vm.overcommit_memory=1"
 
 var neededModules = []string{"virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport", "virtio_balloon", "ext4"}
@@ -49,11 +48,9 @@ func (d *driver) findKernel() (kernel, error) {
 	if info.Mode()&0o004 == 0 {
 		return k, fmt.Errorf("each machine runs as a user of its own, who may not read %s: run `chmod a+r` on it", k.path)
 	}
-	image, err := elf.Open(k.path)
-	if err != nil {
-		return k, fmt.Errorf("the setting `kernel` needs an uncompressed vmlinux, and %s is not one: %w", k.path, err)
+	if err := checkKernelImage(k.path); err != nil {
+		return k, fmt.Errorf("the setting `kernel` needs an uncompressed %s, and %s is not one: %w", kernelFormat, k.path, err)
 	}
-	defer image.Close()
 
 	// A kernel that the operator supplies may have every module built in.
 	dir := d.settings.KernelModules

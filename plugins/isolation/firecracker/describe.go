@@ -6,13 +6,16 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"runtime"
+	"slices"
 
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
 // oldestMinor is the first release whose diff snapshots are correct for every memory size.
 const oldestMinor = 15
+
+// hangAfterPause are the releases whose vsock device delivers nothing to a guest that was paused and resumed.
+var hangAfterPause = []string{"v1.16.0", "v1.16.1"}
 
 func (d *driver) Describe(ctx context.Context, _ *isolationv1.DescribeRequest) (*isolationv1.DescribeResponse, error) {
 	described := &isolationv1.DescribeResponse{
@@ -56,9 +59,6 @@ func (d *driver) checkHealth(ctx context.Context, described *isolationv1.Describ
 }
 
 func checkHost() error {
-	if runtime.GOARCH != "amd64" {
-		return errors.New("the driver runs only on x86-64")
-	}
 	if os.Geteuid() != 0 {
 		return errors.New("sandboxes need root: run the node with sudo")
 	}
@@ -80,6 +80,9 @@ func (i *installation) version(ctx context.Context) (string, error) {
 	version := fmt.Sprintf("v%d.%d.%d", major, minor, patch)
 	if major != 1 || minor < oldestMinor {
 		return "", fmt.Errorf("%s is %s, and the driver needs v1.%d or a later v1: run `make firecracker`", i.firecracker, version, oldestMinor)
+	}
+	if slices.Contains(hangAfterPause, version) {
+		return "", fmt.Errorf("%s is %s, which loses its guests' connections after a pause: run `make firecracker`", i.firecracker, version)
 	}
 	return version, nil
 }

@@ -56,8 +56,9 @@ func TestHealthSaysWhatToDo(t *testing.T) {
 		{"jailer", "/missing", isolationv1.Health_HEALTH_UNSUPPORTED, "setting `jailer`"},
 		{"firecracker", "/bin/true", isolationv1.Health_HEALTH_BROKEN, "does not report its version"},
 		{"firecracker", version("1.14.0"), isolationv1.Health_HEALTH_BROKEN, "needs v1.15"},
+		{"firecracker", version("1.16.1"), isolationv1.Health_HEALTH_BROKEN, "after a pause"},
 		{"kernel", "/missing", isolationv1.Health_HEALTH_BROKEN, "setting `kernel`"},
-		{"kernel", file("MZ", 0o644), isolationv1.Health_HEALTH_BROKEN, "uncompressed vmlinux"},
+		{"kernel", file("MZ", 0o644), isolationv1.Health_HEALTH_BROKEN, "uncompressed " + kernelFormat},
 		{"kernel", file("", 0o600), isolationv1.Health_HEALTH_BROKEN, "chmod a+r"},
 		{"extra_modules", []string{"absent"}, isolationv1.Health_HEALTH_BROKEN, `no module "absent"`},
 	} {

@@ -94,8 +94,12 @@ var describeCPU = sync.OnceValues(func() (string, error) {
 		name, value, _ := strings.Cut(line, ":")
 		fields[strings.TrimSpace(name)] = strings.TrimSpace(value)
 	}
-	features := sha256.Sum256(fmt.Append(nil, slices.Sorted(strings.FieldsSeq(fields["flags"]))))
-	return fmt.Sprintf("%s-%s-%s-%s-%x", runtime.GOARCH, fields["vendor_id"], fields["cpu family"], fields["model"], features[:8]), err
+	model := runtime.GOARCH
+	for _, name := range modelFields {
+		model += "-" + fields[name]
+	}
+	features := sha256.Sum256(fmt.Append(nil, slices.Sorted(strings.FieldsSeq(fields[featuresField]))))
+	return fmt.Sprintf("%s-%x", model, features[:8]), err
 })
 
 // kernelSeries returns the host kernel's series, such as "6.12". KVM's saved state differs between

@@ -32,8 +32,9 @@ const (
 	channelPort        = "52"
 )
 
-// jailExtraBytes is the space in a jail in addition to the jailer's copy of Firecracker.
-const jailExtraBytes = 1 << 20
+// A jail has this much space besides the jailer's copy of Firecracker. On arm64, the jailer also
+// copies some dozens of files that describe the processor's caches.
+const jailExtraBytes, jailInodes = 4 << 20, 128
 
 // jail describes everything that one Firecracker can access. Its root is a small tmpfs in a private
 // mount namespace, so it disappears when the process exits.
@@ -120,7 +121,7 @@ func (j jail) buildRoot(root string, uid int) error {
 	if err := os.MkdirAll(root, 0o700); err != nil {
 		return err
 	}
-	limits := fmt.Sprintf("mode=700,nr_inodes=64,size=%d", j.installed.firecrackerSize+jailExtraBytes)
+	limits := fmt.Sprintf("mode=700,nr_inodes=%d,size=%d", jailInodes, j.installed.firecrackerSize+jailExtraBytes)
 	if err := unix.Mount("jail", root, "tmpfs", unix.MS_NOSUID, limits); err != nil {
 		return os.NewSyscallError("mount the jail", err)
 	}
