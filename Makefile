@@ -5,6 +5,13 @@ SHELL := bash
 PREFIX ?= /usr/local
 VERSION ?= dev
 FUZZTIME ?= 30s
+# The architecture that build, firecracker and dist-host are for. Another than the host's goes to bin/ARCH.
+host := $(patsubst x86_64,amd64,$(patsubst aarch64,arm64,$(shell uname -m)))
+ARCH := $(host)
+cross := $(filter-out $(host),$(ARCH))
+bin := bin$(cross:%=/%)
+machine := $(patsubst amd64,x86_64,$(patsubst arm64,aarch64,$(ARCH)))
+for-target := $(if $(cross),GOARCH=$(ARCH) CC=$(machine)-linux-gnu-gcc)
 # The programs that test-firecracker runs. `make firecracker` provides them.
 export FIRECRACKER ?= $(wildcard bin/firecracker)
 export JAILER ?= $(wildcard bin/jailer)
@@ -18,9 +25,11 @@ export GOFLAGS := $(GOFLAGS) -buildvcs=false -gcflags=all=-dwarf=false
 
 # services/NAME becomes coppice-NAME, and plugins/KIND/NAME coppice-KIND-NAME.
 mains := $(patsubst %/main.go,%,$(wildcard cmd/*/main.go guest/main.go services/*/main.go plugins/*/*/main.go))
-program = bin/$(if $(filter cmd/%,$1),$(notdir $1),coppice-$(subst /,-,$(patsubst services/%,%,$(1:plugins/%=%))))
+program = $(bin)/$(if $(filter cmd/%,$1),$(notdir $1),coppice-$(subst /,-,$(patsubst services/%,%,$(1:plugins/%=%))))
 programs := $(foreach main,$(mains),$(call program,$(main)))
-shipped = $(programs) bin/runsc bin/gvisor-bin $(wildcard bin/firecracker bin/jailer bin/guest-kernel)
+shipped = $(programs) $(addprefix $(bin)/,runsc gvisor-bin) $(wildcard $(addprefix $(bin)/,firecracker jailer guest-kernel))
+# Its name is the one that package baseimage looks for.
+base := .tools/bases/$(ARCH)/base-$(shell sha256sum <internal/baseimage/recipe.sh | cut -c-12).ext4
 unit := lib/systemd/system/coppice.service
 # The systems that get only the command line, as GOOS-GOARCH.
 clients := darwin-amd64 darwin-arm64 windows-amd64 windows-arm64
@@ -64,33 +73,33 @@ python-source := $(wildcard bench/*.py bench/*/*.py e2e/tour/*.py examples/*/*.p
 # Under sudo, new files are given to the clone's owner, who can then rebuild and remove them.
 restore-owner = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
-.PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-frameworks test-cgroup2 test-deploy test-upgrade fuzz campaign chaos demo bench install uninstall clean
-.PHONY: dist dist-host $(clients:%=dist-%)
+.PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-frameworks test-cgroup2 test-arm64 test-deploy test-upgrade fuzz campaign chaos demo bench install uninstall clean
+.PHONY: base-image dist dist-host $(clients:%=dist-%)
 .PHONY: firecracker test-firecracker guest-kernel machine-deps console-deps xterm
 .PHONY: toolchain run-deps lint-deps test-deps bench-deps proto-deps $(programs) $(generators)
 
-build: $(programs) bin/runsc
+build: $(programs) $(bin)/runsc
 	@chmod -R a+rX bin
 	@$(call restore-owner,bin)
 
 # What the programs share is compiled first, so that jobs side by side do not each do it.
 packages: toolchain
-	CGO_ENABLED=0 go build $(addprefix ./,$(filter-out services/node,$(mains)))
+	CGO_ENABLED=0 $(for-target) go build $(addprefix ./,$(filter-out services/node,$(mains)))
 
 # Go knows what is out of date, so these always run.
 $(foreach main,$(mains),$(eval $(call program,$(main)): main := $(main)))
 $(programs): export CGO_ENABLED := 0
 $(programs): packages
-	go build $(flags) -o $@ ./$(main)
+	$(for-target) go build $(flags) -o $@ ./$(main)
 
-bin/coppice: flags = -ldflags '-X main.version=$(VERSION)'
+$(bin)/coppice: flags = -ldflags '-X main.version=$(VERSION)'
 
 # The btrfs library needs cgo. Linked statically, the node runs on any libc.
-bin/coppice-node: export CGO_ENABLED := 1
-bin/coppice-node: flags := -tags $(node-tags) -ldflags '-extldflags -static'
+$(bin)/coppice-node: export CGO_ENABLED := 1
+$(bin)/coppice-node: flags := -tags $(node-tags) -ldflags '-extldflags -static'
 
-bin/runsc: scripts/build-gvisor scripts/gvisor-filters.go | toolchain
-	scripts/build-gvisor bin
+$(bin)/runsc: scripts/build-gvisor scripts/gvisor-filters.go | toolchain
+	$(for-target) scripts/build-gvisor $(bin)
 	@touch $@
 
 proto: proto-deps
@@ -187,19 +196,25 @@ test-firecracker: $(if $(and $(FIRECRACKER),$(JAILER)),run-deps machine-deps gue
 test-cgroup2: run-deps build
 	@scripts/install-packages systemd
 	@scripts/install-packages firecracker
-	@[[ -e .tools/nested/qemu ]] || scripts/unpack-debian qemu .tools/nested/qemu
-	@[[ -e .tools/nested/kernel ]] || scripts/unpack-debian host-kernel .tools/nested/kernel
+	@[[ -e .tools/nested/qemu ]] || scripts/unpack-debian qemu .tools/nested/qemu amd64
+	@[[ -e .tools/nested/kernel ]] || scripts/unpack-debian host-kernel .tools/nested/kernel amd64
 	@$(call restore-owner,.tools)
 	scripts/test-cgroup2
 
+# docs/hosts.md says what this runs.
+test-arm64: run-deps
+	$(MAKE) --no-print-directory ARCH=arm64 build guest-kernel base-image
+	scripts/test-arm64 .tools/bases/arm64/$(notdir $(base))
+	@$(call restore-owner,.tools)
+
 firecracker: guest-kernel
-	scripts/download-firecracker bin
+	scripts/download-firecracker $(bin) $(machine)
 	@$(call restore-owner,bin)
 
 # Remove bin/guest-kernel to get Debian's latest.
 guest-kernel: toolchain
 	@scripts/install-packages firecracker
-	@[[ -e bin/guest-kernel ]] || scripts/unpack-debian guest-kernel bin/guest-kernel
+	@[[ -e $(bin)/guest-kernel ]] || scripts/unpack-debian guest-kernel $(bin)/guest-kernel $(ARCH)
 	@$(call restore-owner,bin)
 
 # Fuzzes each Fuzz function for FUZZTIME, or those whose FILE:NAME matches RUN. Go keeps an
@@ -242,10 +257,18 @@ uninstall:
 
 dist: dist-host $(clients:%=dist-%)
 
-dist-host: build
+base-image: $(base)
+
+$(base):
+	@scripts/install-packages run
+	scripts/with-foreign $(machine) scripts/build-base $@ $(ARCH)
+	@$(call restore-owner,.tools)
+
+# With the base template in it, the tarball needs none of Debian's tools.
+dist-host: build $(base)
 	@mkdir -p dist
-	tar -czf "dist/coppice-linux-$$(go env GOARCH).tar.gz" --owner=0 --group=0 \
-		--transform 's,^\(bin/\|deploy/systemd/\)\?,coppice/,' $(shipped) deploy/systemd/coppice.service LICENSE
+	tar -czf "dist/coppice-linux-$(ARCH).tar.gz" --owner=0 --group=0 --sparse \
+		--transform 's,^\($(bin)/\|$(dir $(base))\|deploy/systemd/\)\?,coppice/,' $(shipped) $(base) deploy/systemd/coppice.service LICENSE
 	@$(call restore-owner,dist)
 
 $(clients:%=dist-%): dist-%: toolchain
@@ -262,6 +285,7 @@ clean:
 
 toolchain:
 	@scripts/install-packages build
+	@$(if $(cross),scripts/install-packages cross $(ARCH) $(machine))
 	@scripts/find-go .tools/go
 	@$(call restore-owner,.tools)
 

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/coppice/coppice/e2e/stack"
+	"github.com/coppice/coppice/internal/baseimage"
 	"github.com/coppice/coppice/internal/testbed"
 )
 
@@ -31,9 +32,14 @@ func TestInstalledProgramsNeedNoCheckout(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
+			hide := `mount -t tmpfs empty "$1"; cd /; test ! -e "$1/bin"`
+			if name == "dist" {
+				// The tarball brings the base template.
+				hide += "; mount -t tmpfs empty " + baseimage.CacheDir + "; mount --bind /dev/null /usr/bin/mmdebstrap"
+			}
 			r := private(t, stack.Options{
 				Program:  install(t, t.TempDir()),
-				Wrapper:  namespace(t, "mount", `mount -t tmpfs empty "$1"; cd /; test ! -e "$1/bin"`, stack.Checkout()),
+				Wrapper:  namespace(t, "mount", hide, stack.Checkout()),
 				Settings: map[string]any{"node.pool_size": 0},
 			})
 			assert.Equal(t, "42", r.cli("run", "--", "python3", "-c", "print(6*7)"))

@@ -29,7 +29,7 @@ func runAsInit() {
 	} else if err == nil {
 		err = j.run()
 	}
-	finish(err)
+	j.finish(err)
 }
 
 func runAsService() {
@@ -38,17 +38,17 @@ func runAsService() {
 	if err == nil {
 		err = j.run()
 	}
-	finish(err)
+	j.finish(err)
 }
 
 // finish says how the job went on the second serial port, and ends the machine.
-func finish(err error) {
+func (j *job) finish(err error) {
 	verdict := passed
 	if err != nil {
 		verdict = err.Error()
 		log.Print(err)
 	}
-	if err := os.WriteFile("/dev/ttyS1", []byte(verdict), 0); err != nil {
+	if err := os.WriteFile("/dev/"+j.VerdictPort, []byte(verdict), 0); err != nil {
 		log.Print(err)
 	}
 	_ = unix.IoctlSetInt(unix.Stdout, unix.TCSBRK, 1) // tcdrain
@@ -90,6 +90,8 @@ func setUp(shared []string) (err error) {
 		mount("sys", "/sys", "sysfs", ""),
 		mount("cgroup", "/sys/fs/cgroup", "cgroup2", ""),
 		mount("run", "/run", "tmpfs", "mode=755"),
+		// A guest's idle processor would otherwise spin on the only one that there is.
+		os.WriteFile("/sys/module/kvm/parameters/halt_poll_ns", []byte("0"), 0),
 		os.Symlink("/proc/self/fd", "/dev/fd"),
 		netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}),
 	)

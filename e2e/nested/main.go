@@ -21,12 +21,10 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/baseimage"
 	"github.com/coppice/coppice/plugins/isolation/firecracker/initrd"
 )
-
-// A module does not list the checksums that it needs, so those come first.
-var modules = strings.Fields("crc32c_generic virtio_pci virtio_blk 9pnet_virtio 9p ext4 btrfs loop tun veth nf_tables nft_tproxy kvm_amd")
 
 // job is what the machine runs.
 type job struct {
@@ -34,6 +32,8 @@ type job struct {
 	// Shared are the host's directories that it mounts read-only. Each has its index as its tag.
 	Shared  []string
 	Systemd bool
+	// VerdictPort is the serial port on which the machine says how the job went.
+	VerdictPort string
 }
 
 const (
@@ -41,9 +41,16 @@ const (
 	passed  = "passed"
 )
 
+var systemDirs = []string{"/usr", "/etc"}
+
 type machine struct {
+	hardware
 	qemu, kernelDir string
-	copies          []string
+	// system, init and base are the root filesystem that is shared, this program and the base
+	// template, for the machine's architecture.
+	system, init, base string
+	copies             []string
+	variants           bool
 }
 
 func main() {
@@ -60,28 +67,34 @@ func main() {
 	var m machine
 	flag.StringVar(&m.qemu, "qemu", "qemu-system-x86_64", "QEMU, version 10 or later")
 	flag.StringVar(&m.kernelDir, "kernel", "", "a folder that `scripts/unpack-debian host-kernel` made")
+	architecture := flag.String("arch", arch.AMD64, "the machine's architecture; for another than this host's, also give -system, -init and -base")
+	flag.StringVar(&m.system, "system", "/", "the root filesystem whose /usr and /etc the machine has")
+	flag.StringVar(&m.init, "init", "/proc/self/exe", "this program, as built for the machine")
+	flag.StringVar(&m.base, "base", "", "the base template's image (default this host's)")
 	flag.Func("copy", "a file or folder that the machine has at the same path; can be repeated", func(path string) error {
 		path, err := filepath.Abs(path)
 		m.copies = append(m.copies, path)
 		return err
 	})
-	shared := []string{"/usr", "/etc"}
+	shared := slices.Clone(systemDirs)
 	flag.Func("share", "a folder that the machine reads from this host, at the same path; can be repeated", func(path string) error {
 		path, err := filepath.Abs(path)
 		shared = append(shared, path)
 		return err
 	})
+	flag.BoolVar(&m.variants, "variants", false, "also give the machine the files of Coppice's other templates")
 	systemd := flag.Bool("systemd", false, "make this host's systemd the machine's init")
 	timeout := flag.Duration("timeout", 3*time.Hour, "when to give up")
 	flag.Parse()
-	if flag.NArg() == 0 || m.kernelDir == "" {
+	m.hardware = hardwares[*architecture]
+	if flag.NArg() == 0 || m.kernelDir == "" || m.serialPort == "" {
 		log.Fatal("usage: nested -kernel DIR [-qemu PROGRAM] [-copy PATH]... [-share DIR]... [-systemd] COMMAND...")
 	}
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	ctx, cancel := context.WithTimeout(ctx, *timeout)
 	env := slices.DeleteFunc(os.Environ(), func(variable string) bool { return !strings.HasPrefix(variable, "COPPICE_TEST_") })
-	err := m.run(ctx, job{Args: flag.Args(), Env: append(env, "PATH=/usr/sbin:/usr/bin", "HOME=/root"), Shared: shared, Systemd: *systemd})
+	err := m.run(ctx, job{Args: flag.Args(), Env: append(env, "PATH=/usr/sbin:/usr/bin", "HOME=/root"), Shared: shared, Systemd: *systemd, VerdictPort: m.serialPort + "1"})
 	cancel()
 	stop()
 	if err != nil {
@@ -100,20 +113,22 @@ func (m machine) run(ctx context.Context, j job) error {
 	if err := m.writeDisk(ctx, disk, j); err != nil {
 		return err
 	}
-	files, err := initrd.Modules(filepath.Join(m.kernelDir, "modules"), modules...)
+	files, err := initrd.Modules(filepath.Join(m.kernelDir, "modules"), m.modules...)
 	if err != nil {
 		return err
 	}
-	if err := initrd.Write(archive, "/proc/self/exe", files, nil); err != nil {
+	if err := initrd.Write(archive, m.init, files, nil); err != nil {
 		return err
 	}
 
-	// QEMU emulates only AMD's virtualization. With two processors it is no faster, and can hang.
-	args := append(strings.Fields("-M q35 -accel tcg -cpu max,vendor=AuthenticAMD -smp 1 -m 6144 -nodefaults -nic none -display none -no-reboot"),
+	args := append(strings.Fields(m.qemuArgs+" "+qemuArgs),
 		"-serial", "stdio", "-serial", "file:"+verdict,
-		"-kernel", filepath.Join(m.kernelDir, "vmlinux"), "-initrd", archive, "-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off",
+		"-kernel", filepath.Join(m.kernelDir, "vmlinux"), "-initrd", archive, "-append", "console="+m.serialPort+"0 "+kernelArgs,
 		"-drive", "format=raw,if=virtio,cache=unsafe,file="+disk)
 	for i, path := range j.Shared {
+		if slices.Contains(systemDirs, path) {
+			path = filepath.Join(m.system, path)
+		}
 		args = append(args, "-virtfs", fmt.Sprintf("local,security_model=none,readonly=on,multidevs=remap,mount_tag=host%d,path=%s", i, strings.ReplaceAll(path, ",", ",,")))
 	}
 	if err := execute(ctx, m.qemu, args...); err != nil {
@@ -126,10 +141,26 @@ func (m machine) run(ctx context.Context, j job) error {
 	return err
 }
 
-// writeDisk makes the machine's root. It always has the base template, which the
-// machine could not build without a network.
-func (m machine) writeDisk(ctx context.Context, disk string, j job) error {
+// buildTemplates returns the files of templates, which the machine could not build without a network.
+func (m machine) buildTemplates(ctx context.Context) ([]string, error) {
+	if m.base != "" {
+		return nil, nil
+	}
 	base, err := baseimage.Ensure(ctx, baseimage.CacheDir, os.Stderr)
+	paths := []string{base}
+	for _, name := range baseimage.Variants() {
+		if err == nil && m.variants {
+			var layer string
+			_, layer, err = baseimage.EnsureVariant(ctx, baseimage.CacheDir, name, os.Stderr)
+			paths = append(paths, layer)
+		}
+	}
+	return paths, err
+}
+
+// writeDisk makes the machine's root.
+func (m machine) writeDisk(ctx context.Context, disk string, j job) error {
+	templates, err := m.buildTemplates(ctx)
 	if err != nil {
 		return err
 	}
@@ -140,8 +171,13 @@ func (m machine) writeDisk(ctx context.Context, disk string, j job) error {
 	if err != nil {
 		return err
 	}
-	if err := execute(ctx, "cp", slices.Concat([]string{"-RL", "--parents", base}, m.copies, []string{tree})...); err != nil {
+	if err := execute(ctx, "cp", slices.Concat([]string{"-RL", "--parents"}, templates, m.copies, []string{tree})...); err != nil {
 		return err
+	}
+	if m.base != "" {
+		if err := execute(ctx, "install", "-D", m.base, filepath.Join(tree, baseimage.Path(baseimage.CacheDir))); err != nil {
+			return err
+		}
 	}
 	// Services run as users of their own, also from a checkout in a private home.
 	if err := execute(ctx, "chmod", "-R", "a+rX", tree); err != nil {

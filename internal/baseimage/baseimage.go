@@ -48,6 +48,17 @@ func Path(cacheDir string) string {
 	return filepath.Join(cacheDir, fmt.Sprintf("base-%x.ext4", sum[:6]))
 }
 
+// Find returns the image that came beside this program, or else the one that this host has built.
+func Find() (path string, found bool) {
+	self, _ := os.Executable() // Without it, the first place has no image.
+	for _, dir := range []string{filepath.Dir(self), CacheDir} {
+		if _, err := os.Stat(Path(dir)); err == nil && filepath.IsAbs(dir) {
+			return Path(dir), true
+		}
+	}
+	return "", false
+}
+
 // Ensure builds the image unless cacheDir has it, and returns its path. A build needs root,
 // mmdebstrap and a Debian mirror, takes about a minute, and writes its output to log.
 func Ensure(ctx context.Context, cacheDir string, log io.Writer) (string, error) {

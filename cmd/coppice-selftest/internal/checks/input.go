@@ -35,7 +35,7 @@ func Input(configFile, isolation string, timeoutScale float64) ([]byte, error) {
 		return nil, err
 	}
 	// The checks use the base template's programs, which the operator's own image may lack.
-	if built := baseimage.Path(baseimage.CacheDir); exists(built) {
+	if built, found := baseimage.Find(); found {
 		conf.Node.BaseImage = built
 	} else if conf.Node.BaseImage == "" {
 		return nil, errors.New("the base template has not been built on this host, and the self-test downloads nothing: " +
@@ -62,9 +62,4 @@ func Input(configFile, isolation string, timeoutScale float64) ([]byte, error) {
 			"pool_growth": config.Default().Node.PoolGrowth,
 		},
 	}})
-}
-
-func exists(path string) bool {
-	_, err := os.Stat(path)
-	return err == nil
 }

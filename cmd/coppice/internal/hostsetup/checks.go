@@ -34,7 +34,8 @@ func Checks(s *stack.Stack, conf config.Config) []Check {
 func hostChecks(s *stack.Stack, conf config.Config) []Check {
 	list := []Check{{"root", func() (string, error) { return "running as root", stack.RequireRoot() }}}
 	if s.Runs(conf, stack.Node) {
-		list = append(list, Check{"btrfs", prereq.Btrfs}, Check{"loop devices", prereq.Loop}, Check{"control groups", prereq.Cgroups}, Check{"free space", func() (string, error) { return checkSpace(s) }})
+		list = append(list, Check{"page size", prereq.PageSize}, Check{"btrfs", prereq.Btrfs}, Check{"loop devices", prereq.Loop},
+			Check{"control groups", prereq.Cgroups}, Check{"free space", func() (string, error) { return checkSpace(s) }})
 	}
 	return append(list,
 		Check{"programs", func() (string, error) {

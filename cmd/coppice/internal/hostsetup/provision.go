@@ -29,14 +29,13 @@ func Provision(ctx context.Context, s *stack.Stack, conf *config.Config, token s
 		}
 	}
 	if conf.Node.BaseImage == "" && needsBaseImage(s, *conf) {
-		if buildsImage(s, *conf) {
+		var found bool
+		if conf.Node.BaseImage, found = baseimage.Find(); !found {
 			s.Logf("Building the base template, which takes about a minute, once.")
-		}
-		if conf.Node.BaseImage, err = baseimage.Ensure(ctx, baseimage.CacheDir, s.Log); err != nil {
-			return err
+			conf.Node.BaseImage, err = baseimage.Ensure(ctx, baseimage.CacheDir, s.Log)
 		}
 	}
-	return nil
+	return err
 }
 
 // needsBaseImage reports whether this host must supply the base template's image.
@@ -49,7 +48,8 @@ func needsBaseImage(s *stack.Stack, conf config.Config) bool {
 }
 
 func buildsImage(s *stack.Stack, conf config.Config) bool {
-	return needsBaseImage(s, conf) && conf.Node.BaseImage == "" && !stack.Exists(baseimage.Path(baseimage.CacheDir))
+	_, found := baseimage.Find()
+	return needsBaseImage(s, conf) && conf.Node.BaseImage == "" && !found
 }
 
 func hasJoined(s *stack.Stack) bool {

@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/coppice/coppice/cmd/coppice/internal/hostsetup/prereq"
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/pluginhost"
 )
@@ -33,7 +34,7 @@ func (s *Stack) Process(v *Service, ids Identity, conf config.Config) Process {
 	switch v {
 	case Redis:
 		process.Args = []string{
-			"redis-server", "--port", "0", "--unixsocket", s.Socket(v), "--unixsocketperm", "666", "--dir", s.StateDir(v),
+			prereq.RedisServer(), "--port", "0", "--unixsocket", s.Socket(v), "--unixsocketperm", "666", "--dir", s.StateDir(v),
 			"--appendonly", "yes", "--appendfsync", "always", "--save", "", "--maxmemory-policy", "noeviction",
 		}
 		// While Redis loads its data, it accepts connections but refuses commands.

@@ -3,7 +3,6 @@
 package prereq
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -31,6 +30,14 @@ func Btrfs() (string, error) {
 	return "", errors.New("this kernel has no btrfs: install its extra modules, or run `modprobe btrfs` on a container's host")
 }
 
+// PageSize checks that memory has the pages that gVisor is built for, and that snapshots are divided into.
+func PageSize() (string, error) {
+	if size := os.Getpagesize(); size != 4*units.KiB {
+		return "", fmt.Errorf("this kernel has pages of %d KiB: boot one with pages of 4 KiB, as Debian's and Ubuntu's default kernels have", size/units.KiB)
+	}
+	return "4 KiB", nil
+}
+
 // Loop checks that loop devices can be made.
 func Loop() (string, error) {
 	if _, err := os.Stat("/dev/loop-control"); err != nil {
@@ -53,32 +60,6 @@ func Cgroups() (string, error) {
 			cgroupRoot, strings.Join(missing, ", "))
 	}
 	return version + ", with cpu, memory and pids", nil
-}
-
-// Programs checks that the system's programs are installed.
-func Programs(runsRedis, runsNode, buildsImage bool) (string, error) {
-	// Each is a program's name, and Debian's package for it.
-	var needs [][2]string
-	if runsRedis {
-		needs = append(needs, [2]string{"redis-server", "redis-server"})
-	}
-	if runsNode {
-		needs = append(needs, [][2]string{{"mkfs.btrfs", "btrfs-progs"}, {"resize2fs", "e2fsprogs"}, {"losetup", "mount"}}...)
-	}
-	if buildsImage {
-		needs = append(needs, [2]string{"mmdebstrap", "mmdebstrap"})
-	}
-	var all, missing []string
-	for _, need := range needs {
-		all = append(all, need[1])
-		if _, err := exec.LookPath(need[0]); err != nil {
-			missing = append(missing, need[1])
-		}
-	}
-	if len(missing) > 0 {
-		return "", fmt.Errorf("programs are missing; on Debian or Ubuntu: sudo apt-get install --no-install-recommends %s", strings.Join(missing, " "))
-	}
-	return cmp.Or(strings.Join(all, ", "), "none are needed"), nil
 }
 
 // Space checks that need bytes are free on the filesystem of dir, which need not exist yet.

@@ -24,7 +24,6 @@ var (
 	kernel     = oldest{"Linux", "5.8", []string{"uname", "-r"}}
 	e2fsprogs  = oldest{"e2fsprogs", "1.43", []string{"mkfs.ext4", "-V"}}
 	mmdebstrap = oldest{"mmdebstrap", "0.7.5", []string{"mmdebstrap", "--version"}}
-	redis      = oldest{"Redis", database.OldestRedis, []string{"redis-server", "--version"}}
 
 	versionNumber = regexp.MustCompile(`\d+\.\d+(\.\d+)?`)
 )
@@ -36,6 +35,7 @@ func Versions(runsRedis, runsNode, buildsImage bool) (string, error) {
 		found    []string
 		problems []error
 	)
+	redis := oldest{"Redis", database.OldestRedis, []string{RedisServer(), "--version"}}
 	for _, need := range []struct {
 		oldest
 		needed bool
