@@ -108,16 +108,19 @@ func TestCountsOnTheWayToAFirstCommand(t *testing.T) {
 		unix.Sync()
 		require.NoError(t, os.WriteFile("/proc/sys/vm/drop_caches", []byte("1"), 0))
 		started := start()
+		before, err := started.monitor().Stat()
+		require.NoError(t, err)
 		started.sh("true")
 		stat, err := started.monitor().Stat()
 		require.NoError(t, err)
 		io, err := started.monitor().IO()
 		require.NoError(t, err)
-		t.Logf("%s, with nothing cached: %d major and %d minor faults, %s read, %d calls of read and write",
-			what, stat.MajFlt, stat.MinFlt, units.BytesSize(float64(io.ReadBytes)), io.SyscR+io.SyscW)
+		t.Logf("%s, with nothing cached: %d major and %d minor faults, %d of them in the command, %s read, %d calls of read and write",
+			what, stat.MajFlt, stat.MinFlt, stat.MinFlt-before.MinFlt, units.BytesSize(float64(io.ReadBytes)), io.SyscR+io.SyscW)
 	}
 	var fresh session
 	count("A create", func() session { fresh = s.createBy("--disk-every", "never", "--full-every", "never"); return fresh })
+	s.sh("true")
 	count("A fork", func() session { return s.fork(1)[0] })
 	s.suspend()
 	count("A restore", func() session { s.restore(); return s })

@@ -35,6 +35,9 @@ func (s sandbox) checkpoint(ctx context.Context, machine *vmm.Client, dir string
 			err = reflink(s.path(name), filepath.Join(dir, name))
 		}
 	}
+	if info, statErr := os.Stat(s.path(workingSetFile)); err == nil && statErr == nil && info.Size() > 0 {
+		err = reflink(s.path(workingSetFile), filepath.Join(dir, workingSetFile))
+	}
 	// Firecracker's errors are text.
 	if err != nil && strings.Contains(strings.ToLower(err.Error()), unix.ENOSPC.Error()) {
 		return status.Errorf(codes.ResourceExhausted, "the data disk has no room for the checkpoint: %v", err)

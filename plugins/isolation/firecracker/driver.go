@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"sync"
@@ -65,20 +66,26 @@ func (d *driver) Wait(ctx context.Context, req *isolationv1.WaitRequest) (*isola
 }
 
 func (d *driver) Pause(ctx context.Context, req *isolationv1.PauseRequest) (*isolationv1.PauseResponse, error) {
-	return &isolationv1.PauseResponse{}, d.withLock(ctx, req.GetHandle(), func(_ sandbox, machine *vmm.Client) error {
-		return machine.Pause(ctx)
+	return &isolationv1.PauseResponse{}, d.withLock(ctx, req.GetHandle(), func(_ sandbox, firecracker outlive.Process) error {
+		return clientOf(firecracker).Pause(ctx)
 	})
 }
 
 func (d *driver) Resume(ctx context.Context, req *isolationv1.ResumeRequest) (*isolationv1.ResumeResponse, error) {
-	return &isolationv1.ResumeResponse{}, d.withLock(ctx, req.GetHandle(), func(_ sandbox, machine *vmm.Client) error {
-		return machine.Run(ctx)
+	return &isolationv1.ResumeResponse{}, d.withLock(ctx, req.GetHandle(), func(_ sandbox, firecracker outlive.Process) error {
+		return clientOf(firecracker).Run(ctx)
 	})
 }
 
 func (d *driver) Checkpoint(ctx context.Context, req *isolationv1.CheckpointRequest) (*isolationv1.CheckpointResponse, error) {
-	return &isolationv1.CheckpointResponse{}, d.withLock(ctx, req.GetHandle(), func(s sandbox, machine *vmm.Client) error {
-		return s.checkpoint(ctx, machine, req.GetCheckpointDir())
+	return &isolationv1.CheckpointResponse{}, d.withLock(ctx, req.GetHandle(), func(s sandbox, firecracker outlive.Process) error {
+		// Only the first checkpoint after a restore has a base.
+		if _, err := os.Stat(s.path(baseFile)); err == nil {
+			if err := s.recordWorkingSet(firecracker.PID); err != nil {
+				slog.Warn("could not list the pages that the next restore should read ahead", "sandbox", s.id, "error", err)
+			}
+		}
+		return s.checkpoint(ctx, clientOf(firecracker), req.GetCheckpointDir())
 	})
 }
 
@@ -115,7 +122,7 @@ func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (
 }
 
 // withLock runs a step on a live sandbox, under its lock.
-func (d *driver) withLock(ctx context.Context, handle *isolationv1.Handle, step func(sandbox, *vmm.Client) error) error {
+func (d *driver) withLock(ctx context.Context, handle *isolationv1.Handle, step func(sandbox, outlive.Process) error) error {
 	s, firecracker, err := d.adopt(handle)
 	if err != nil {
 		return err
@@ -123,7 +130,7 @@ func (d *driver) withLock(ctx context.Context, handle *isolationv1.Handle, step 
 	lock, err := s.lock(ctx)
 	if err == nil {
 		defer lock.Close()
-		err = step(s, clientOf(firecracker))
+		err = step(s, firecracker)
 	}
 	return translateError(ctx, firecracker, err)
 }

@@ -59,7 +59,7 @@ func (want checkpointInfo) checkMatches(dir string) error {
 func restoreFiles(s sandbox, req *isolationv1.StartRequest) (map[string]string, error) {
 	state, memory := filepath.Join(req.GetCheckpointDir(), stateFile), filepath.Join(req.GetCheckpointDir(), memoryFile)
 	return map[string]string{jailRestoredState: state, jailRestoredMemory: memory},
-		errors.Join(os.Chmod(state, 0o644), os.Chmod(memory, 0o644), os.Link(memory, s.path(baseFile)))
+		errors.Join(os.Chmod(state, 0o644), os.Chmod(memory, 0o644), os.Link(memory, s.path(baseFile)), s.prefetch(req.GetCheckpointDir()))
 }
 
 func setUpRestore(ctx context.Context, machine *vmm.Client, req *isolationv1.StartRequest) error {

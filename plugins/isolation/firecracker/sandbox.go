@@ -10,7 +10,7 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
-// The files of a sandbox's directory. A checkpoint has the last three.
+// The files of a sandbox's directory. A checkpoint has the last four.
 const (
 	lockFile    = "lock"
 	cgroupsFile = "cgroups.json"
@@ -25,6 +25,8 @@ const (
 	infoFile   = "shape.json"
 	stateFile  = "state"
 	memoryFile = "memory"
+	// workingSetFile is missing from a sandbox that has booted, and from those of earlier releases.
+	workingSetFile = "working-set"
 )
 
 type sandbox struct {

@@ -7,9 +7,11 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
+	"github.com/coppice/coppice/services/node/internal/sandbox"
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
@@ -47,20 +49,36 @@ func (p *Pool) buildBase(ctx context.Context, shape shape, base volume.Image) er
 		if err := sized.Resize(ctx, shape.diskBytes); err != nil {
 			return err
 		}
-		booted, err := p.host.Launch(ctx, shape.spec(sized))
-		if err != nil {
-			return err
+		if !p.host.Driver.GetGuestKernel() {
+			return p.warmAndCapture(ctx, shape.spec(sized), base)
 		}
-		defer booted.Discard()
-		if err := booted.WarmUp(ctx); err != nil {
-			return err
-		}
-		if err := booted.Pause(ctx, 0, 0); err != nil {
-			return err
-		}
-		_, err = booted.Capture(ctx, base, true)
-		return err
+		// A virtual machine loads its memory on demand. Restoring it once shows its driver which pages to read ahead.
+		return p.host.Volume.WithStagingDir(func(parent volume.Image) error {
+			booted := volume.Image(filepath.Join(string(parent), "booted"))
+			if err := p.warmAndCapture(ctx, shape.spec(sized), booted); err != nil {
+				return err
+			}
+			restored := shape.spec(booted)
+			restored.WithMemory = true
+			return p.warmAndCapture(ctx, restored, base)
+		})
 	})
+}
+
+func (p *Pool) warmAndCapture(ctx context.Context, spec sandbox.Spec, target volume.Image) error {
+	launched, err := p.host.Launch(ctx, spec)
+	if err != nil {
+		return err
+	}
+	defer launched.Discard()
+	if err := launched.WarmUp(ctx); err != nil {
+		return err
+	}
+	if err := launched.Pause(ctx, 0, 0); err != nil {
+		return err
+	}
+	_, err = launched.Capture(ctx, target, true)
+	return err
 }
 
 // dropOldBases removes the bases of a runtime build that is no longer installed.

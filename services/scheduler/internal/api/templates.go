@@ -63,6 +63,7 @@ func (t templateService) buildRequest(ctx context.Context, spec *coppicev1.Templ
 			// If the disk lacks the template's user, every command in its sessions would fail.
 			return t.guests.CheckDefaultUser(ctx, caller(ctx), session.GetId())
 		},
+		WarmUp: func(ctx context.Context, session *store.Session) { t.guests.WarmUp(ctx, caller(ctx), session.GetId()) },
 	}
 }
 

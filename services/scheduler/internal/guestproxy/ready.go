@@ -73,6 +73,13 @@ func (g *guest) checkStartCommand(ctx context.Context, session *store.Session) e
 	return rpc.Wrap(err, "the template's start command")
 }
 
+// WarmUp has a session start a shell that does nothing, if it has one.
+func (p *Proxy) WarmUp(ctx context.Context, caller *coppicev1.Caller, sessionID string) {
+	g := p.guest(Call{Caller: caller}, sessionID)
+	g.command = &coppicev1.Command{Args: []string{"/bin/sh", "-c", ":"}, Timeout: durationpb.New(defaultReadyTimeout)}
+	_, _, _ = g.tail(ctx, &guestv1.ReadOutputRequest{Id: readyCheckPrefix + ids.Process.New(), Start: g.command})
+}
+
 // CheckDefaultUser fails if the default user of a session's template does not exist on its disk.
 func (p *Proxy) CheckDefaultUser(ctx context.Context, caller *coppicev1.Caller, sessionID string) error {
 	stat := &guestv1.StatFileRequest{Location: &coppicev1.Location{Path: "/"}}

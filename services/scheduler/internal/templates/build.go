@@ -35,6 +35,8 @@ type Request struct {
 	Spec  *coppicev1.TemplateSpec
 	// AwaitReady returns once a session that was booted from the new disk is ready to have its memory saved.
 	AwaitReady func(context.Context, *store.Session) error
+	// WarmUp has that session run a command that does nothing.
+	WarmUp func(context.Context, *store.Session)
 }
 
 // source is what a template is built from.
@@ -137,15 +139,27 @@ func (m *Manager) addMemory(ctx context.Context, req Request, draft *store.Templ
 	if err := req.AwaitReady(ctx, session); err != nil {
 		return err
 	}
-	taken, err := m.Sessions.Snapshot(ctx, req.Org, &coppicev1.CreateSnapshotRequest{Session: session.GetId(), Kind: coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL})
-	if err != nil {
-		return err
+	snapshot, err := m.takeFullSnapshot(ctx, session)
+	if err == nil && snapshot.GetInfo().GetGuestKernel() {
+		// A virtual machine loads its memory on demand. Restoring it once shows its driver which pages to read ahead.
+		point := &coppicev1.RollbackSessionRequest_Snapshot{Snapshot: snapshot.GetSnapshot().GetId()}
+		if _, err = m.Sessions.Rollback(ctx, req.Org, &coppicev1.RollbackSessionRequest{Session: session.GetId(), Point: point}); err == nil {
+			req.WarmUp(ctx, session)
+			snapshot, err = m.takeFullSnapshot(ctx, session)
+		}
 	}
-	snapshot, err := m.Store.Snapshot(ctx, session, taken.GetId())
 	if err != nil {
 		return err
 	}
 	return m.copySnapshot(ctx, draft, snapshot, &nodev1.CopySnapshotRequest{})
+}
+
+func (m *Manager) takeFullSnapshot(ctx context.Context, session *store.Session) (*recordv1.Snapshot, error) {
+	taken, err := m.Sessions.Snapshot(ctx, session.GetOrganisation(), &coppicev1.CreateSnapshotRequest{Session: session.GetId(), Kind: coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL})
+	if err != nil {
+		return nil, err
+	}
+	return m.Store.Snapshot(ctx, session, taken.GetId())
 }
 
 func (m *Manager) deleteSession(session *store.Session) {
