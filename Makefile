@@ -196,10 +196,8 @@ test-firecracker: $(if $(and $(FIRECRACKER),$(JAILER)),run-deps machine-deps gue
 test-cgroup2: run-deps build
 	@scripts/install-packages systemd
 	@scripts/install-packages firecracker
-	@[[ -e .tools/nested/qemu ]] || scripts/unpack-debian qemu .tools/nested/qemu amd64
-	@[[ -e .tools/nested/kernel ]] || scripts/unpack-debian host-kernel .tools/nested/kernel amd64
-	@$(call restore-owner,.tools)
 	scripts/test-cgroup2
+	@$(call restore-owner,.tools)
 
 # docs/hosts.md says what this runs.
 test-arm64: run-deps

@@ -7,6 +7,9 @@ import (
 )
 
 const (
+	// The machine is some tens of times slower than a real one. With a slower clock it spends less of its
+	// time on timers, and the services' own timeouts seldom expire.
+	slowClock = "FAKETIME=+0 x0.2"
 	// With two processors the machine is no faster, and can hang.
 	qemuArgs   = "-accel tcg -smp 1 -m 6144 -nodefaults -nic none -display none -no-reboot"
 	kernelArgs = "loglevel=3 panic=-1 mitigations=off init_on_alloc=0 cryptomgr.notests"
@@ -26,7 +29,7 @@ var hardwares = map[string]hardware{
 	// QEMU emulates only AMD's virtualization. The features that are off are slow to emulate.
 	arch.AMD64: {
 		qemuArgs: "-M q35 -cpu max,vendor=AuthenticAMD,la57=off,erms=off,fsrm=off,fsrs=off,fsrc=off,fzrm=off,pku=off,pks=off,smap=off",
-		modules:  strings.Fields("crc32c_intel " + modules + " kvm_amd"), serialPort: "ttyS",
+		modules:  strings.Fields(modules + " kvm_amd"), serialPort: "ttyS",
 	},
 	// Graviton2 and Ampere Altra have this core.
 	arch.ARM64: {qemuArgs: "-M virt,gic-version=3,virtualization=on -cpu neoverse-n1", modules: strings.Fields(modules), serialPort: "ttyAMA"},

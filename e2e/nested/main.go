@@ -65,11 +65,11 @@ func main() {
 		return
 	}
 	var m machine
-	flag.StringVar(&m.qemu, "qemu", "qemu-system-x86_64", "QEMU, version 10 or later")
+	flag.StringVar(&m.qemu, "qemu", "", "the program that `scripts/unpack-debian qemu` made")
 	flag.StringVar(&m.kernelDir, "kernel", "", "a folder that `scripts/unpack-debian host-kernel` made")
-	architecture := flag.String("arch", arch.AMD64, "the machine's architecture; for another than this host's, also give -system, -init and -base")
+	architecture := flag.String("arch", arch.AMD64, "the machine's architecture; for another than this host's, also give -system and -base")
 	flag.StringVar(&m.system, "system", "/", "the root filesystem whose /usr and /etc the machine has")
-	flag.StringVar(&m.init, "init", "/proc/self/exe", "this program, as built for the machine")
+	flag.StringVar(&m.init, "init", "", "this program, as built for the machine")
 	flag.StringVar(&m.base, "base", "", "the base template's image (default this host's)")
 	flag.Func("copy", "a file or folder that the machine has at the same path; can be repeated", func(path string) error {
 		path, err := filepath.Abs(path)
@@ -84,11 +84,11 @@ func main() {
 	})
 	flag.BoolVar(&m.variants, "variants", false, "also give the machine the files of Coppice's other templates")
 	systemd := flag.Bool("systemd", false, "make this host's systemd the machine's init")
-	timeout := flag.Duration("timeout", 3*time.Hour, "when to give up")
+	timeout := flag.Duration("timeout", 24*time.Hour, "when to give up")
 	flag.Parse()
 	m.hardware = hardwares[*architecture]
-	if flag.NArg() == 0 || m.kernelDir == "" || m.serialPort == "" {
-		log.Fatal("usage: nested -kernel DIR [-qemu PROGRAM] [-copy PATH]... [-share DIR]... [-systemd] COMMAND...")
+	if flag.NArg() == 0 || slices.Contains([]string{m.kernelDir, m.qemu, m.init}, "") || m.serialPort == "" {
+		log.Fatal("usage: scripts/emulate ARCH [-copy PATH]... [-share DIR]... [-systemd] COMMAND...")
 	}
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -131,7 +131,7 @@ func (m machine) run(ctx context.Context, j job) error {
 		}
 		args = append(args, "-virtfs", fmt.Sprintf("local,security_model=none,readonly=on,multidevs=remap,mount_tag=host%d,path=%s", i, strings.ReplaceAll(path, ",", ",,")))
 	}
-	if err := execute(ctx, m.qemu, args...); err != nil {
+	if err := execute(ctx, "env", append([]string{slowClock, m.qemu}, args...)...); err != nil {
 		return errors.Join(err, ctx.Err())
 	}
 	said, err := os.ReadFile(verdict)
