@@ -57,7 +57,7 @@ func TestACrashKeepsFilesAndOffersTheCheckpoint(t *testing.T) {
 	s := shared(t).createWithoutFullTicks()
 	token := s.mark()
 	checkpoint := s.snapshot(full)
-	s.sh("git init -q work && cd work && git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m kept; sync")
+	s.sh("git init -q work && cd work && git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m kept")
 
 	// The command follows the kill at once, as a user's would.
 	s.crash()
@@ -70,6 +70,27 @@ func TestACrashKeepsFilesAndOffersTheCheckpoint(t *testing.T) {
 
 	s.rollback(checkpoint)
 	s.requireMark(token)
+}
+
+func TestACrashKeepsWhatEachKindOfCallHasJustWritten(t *testing.T) {
+	r, sent := shared(t), filepath.Join(t.TempDir(), "sent")
+	require.NoError(t, os.WriteFile(sent, []byte("sent"), 0o600))
+	s := r.createBy("--disk-every", "never", "--full-every", "never")
+	for _, c := range []struct {
+		write func()
+		check string
+	}{
+		{func() { s.cli("cp", sent, s.id+":") }, "grep -q sent sent"},
+		{func() { s.must(s.Files.RemoveFile(s.ctx, &v1.RemoveFileRequest{Session: s.id, Location: &v1.Location{Path: "sent"}})) }, "test ! -e sent"},
+		{func() {
+			s.start(bash("head -c 20M /dev/zero >busy; touch written; sleep 1000"))
+			s.sh("until [ -e written ]; do sleep 0.1; done; mkdir made")
+		}, "test -d made"},
+	} {
+		c.write()
+		s.crashAndAwaitRecovery()
+		s.sh(c.check)
+	}
 }
 
 func TestACommandThatFollowsAKillAtOnceRunsInTheNextSandbox(t *testing.T) {
@@ -108,7 +129,7 @@ func TestOnCrashCheckpointTakesFilesBackAndFailsOneCall(t *testing.T) {
 	checkpoint := s.snapshot(full)
 	s.sh("echo later >file")
 	newer := s.snapshot(disk)
-	s.sh("echo last >file; sync")
+	s.sh("echo last >file")
 
 	event := s.crashAndAwaitRecovery()
 	assert.Equal(t, checkpoint, event.GetSnapshotId())

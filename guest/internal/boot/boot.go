@@ -14,6 +14,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/guest/internal/writeback"
 )
 
 const (
@@ -48,7 +50,7 @@ func (m Machine) Up() error {
 	if err := switchRoot(m.Disk); err != nil {
 		return err
 	}
-	if err := mountSystem(); err != nil {
+	if err := errors.Join(mountSystem(), writeback.Enable()); err != nil {
 		return err
 	}
 	if err := configureNetwork(m.Address, m.Gateway); err != nil {

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppice/coppice/guest/internal/transfer"
+	"github.com/coppice/coppice/guest/internal/writeback"
 	"github.com/coppice/coppice/internal/archive"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
@@ -28,6 +29,7 @@ func (ts Transfers) OpenUpload(p Path, request *guestv1.OpenUploadRequest) error
 				}
 				return temps.write(p.path, r, metadata{request.Mode, request.GetAttributes()})
 			})
+			writeback.Sync()
 			_ = r.CloseWithError(u.result)
 			if u.result == nil {
 				ts.Finish(t)

@@ -1,14 +1,13 @@
 package process
 
 import (
-	"fmt"
 	"os"
 	"runtime"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/coppice/coppice/guest/internal/machine"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -100,12 +99,9 @@ func memoryUpperBound() uint64 {
 // memoryUsed returns the commands' memory that the host cannot reclaim. gVisor counts in-memory
 // files as anonymous pages.
 func memoryUsed() uint64 {
-	info, _ := os.ReadFile("/proc/meminfo")
-	_, line, _ := strings.Cut(string(info), "AnonPages:")
-	var kibibytes uint64
-	_, _ = fmt.Sscan(line, &kibibytes)
+	memory, _ := machine.ReadMemory()
 	var daemon runtime.MemStats
 	runtime.ReadMemStats(&daemon)
-	used := kibibytes << 10
+	used := memory.Bytes("AnonPages")
 	return used - min(used, daemon.Sys-daemon.HeapReleased)
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/coppice/coppice/guest/internal/cgroup"
 	"github.com/coppice/coppice/guest/internal/fault"
 	"github.com/coppice/coppice/guest/internal/stream"
+	"github.com/coppice/coppice/guest/internal/writeback"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -135,7 +136,7 @@ func (p *Process) follow(total *atomic.Uint64) {
 }
 
 // finish records the exit of the main process, and returns once its output has been copied.
-func (p *Process) finish(wait unix.WaitStatus) {
+func (p *Process) finish(wait ending) {
 	// The timeout does not apply to what the command leaves running, such as a server.
 	p.timeout.Stop()
 	exit := &coppicev1.Exit{Code: int32(wait.ExitStatus()), Reason: coppicev1.ExitReason_EXIT_REASON_EXITED, Time: timestamppb.Now()}
@@ -149,6 +150,7 @@ func (p *Process) finish(wait unix.WaitStatus) {
 		exit.Reason = coppicev1.ExitReason_EXIT_REASON_OUT_OF_MEMORY
 	}
 	p.stdio.mainEnded()
+	writeback.AfterCommand(wait.used)
 	select {
 	case <-p.drained:
 	case <-time.After(drainWait):

@@ -13,6 +13,12 @@ import (
 // sweepDelay lets one sweep serve a burst of orphans.
 const sweepDelay = 50 * time.Millisecond
 
+// ending is what wait4 says of a child.
+type ending struct {
+	unix.WaitStatus
+	used unix.Rusage
+}
+
 // startReaper reaps main processes, and the orphans that PID 1 inherits.
 func (t *Table) startReaper() {
 	ended := make(chan os.Signal, 1)
@@ -44,17 +50,17 @@ func (t *Table) startReaper() {
 
 // reapOne collects a child that has ended or stopped, if there is one. If that ends a main process,
 // it also returns the command.
-func (t *Table) reapOne() (pid int, wait unix.WaitStatus, ended *Process) {
+func (t *Table) reapOne() (pid int, wait ending, ended *Process) {
 	t.starting.Lock()
 	defer t.starting.Unlock()
-	if pid, _ = unix.Wait4(-1, &wait, unix.WNOHANG|unix.WALL, nil); !wait.Stopped() {
+	if pid, _ = unix.Wait4(-1, &wait.WaitStatus, unix.WNOHANG|unix.WALL, &wait.used); !wait.Stopped() {
 		ended = t.mains[pid]
 		delete(t.mains, pid)
 	}
 	return pid, wait, ended
 }
 
-func (t *Table) finish(p *Process, wait unix.WaitStatus) {
+func (t *Table) finish(p *Process, wait ending) {
 	p.finish(wait)
 	time.Sleep(reportTime)
 	close(p.reported)

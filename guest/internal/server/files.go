@@ -46,7 +46,7 @@ func (s *Server) WriteFiles(_ context.Context, request *guestv1.WriteFilesReques
 		return nil, err
 	}
 	// Only the count is remembered, since the paths may take a megabyte.
-	written, _ := once(s, request.GetCallId(), func() (int, error) { return home.WriteAll(request.GetFiles(), request.GetAttributes()), nil })
+	written, _ := changeFiles(s, request.GetCallId(), func() (int, error) { return home.WriteAll(request.GetFiles(), request.GetAttributes()), nil })
 	response := &guestv1.WriteFilesResponse{}
 	for _, file := range request.GetFiles()[:min(written, len(request.GetFiles()))] {
 		response.Paths = append(response.Paths, home.Resolve(file.GetPath()))
@@ -100,7 +100,7 @@ func (s *Server) ListDirectory(_ context.Context, request *guestv1.ListDirectory
 
 // MakeDirectory makes a directory and its parents.
 func (s *Server) MakeDirectory(_ context.Context, request *guestv1.MakeDirectoryRequest) (*guestv1.MakeDirectoryResponse, error) {
-	return once(s, request.GetCallId(), func() (*guestv1.MakeDirectoryResponse, error) {
+	return changeFiles(s, request.GetCallId(), func() (*guestv1.MakeDirectoryResponse, error) {
 		path, err := s.locate(request.GetLocation())
 		if err != nil {
 			return nil, err
@@ -112,7 +112,7 @@ func (s *Server) MakeDirectory(_ context.Context, request *guestv1.MakeDirectory
 
 // MoveFile renames a path.
 func (s *Server) MoveFile(_ context.Context, request *guestv1.MoveFileRequest) (*guestv1.MoveFileResponse, error) {
-	return once(s, request.GetCallId(), func() (*guestv1.MoveFileResponse, error) {
+	return changeFiles(s, request.GetCallId(), func() (*guestv1.MoveFileResponse, error) {
 		path, err := s.locate(request.GetLocation())
 		if err != nil {
 			return nil, err
@@ -124,7 +124,7 @@ func (s *Server) MoveFile(_ context.Context, request *guestv1.MoveFileRequest) (
 
 // RemoveFile removes a path.
 func (s *Server) RemoveFile(_ context.Context, request *guestv1.RemoveFileRequest) (*guestv1.RemoveFileResponse, error) {
-	return once(s, request.GetCallId(), func() (*guestv1.RemoveFileResponse, error) {
+	return changeFiles(s, request.GetCallId(), func() (*guestv1.RemoveFileResponse, error) {
 		path, err := s.locate(request.GetLocation())
 		if err != nil {
 			return nil, err

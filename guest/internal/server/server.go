@@ -16,6 +16,7 @@ import (
 	"github.com/coppice/coppice/guest/internal/process"
 	"github.com/coppice/coppice/guest/internal/saveable"
 	"github.com/coppice/coppice/guest/internal/stream"
+	"github.com/coppice/coppice/guest/internal/writeback"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
@@ -70,6 +71,12 @@ func once[Response any](s *Server, callID string, call func() (Response, error))
 		result = first.(func() (Response, error))
 	}
 	return result()
+}
+
+// changeFiles is once for a call that changes files, and returns when they are on the disk.
+func changeFiles[Response any](s *Server, callID string, call func() (Response, error)) (Response, error) {
+	defer writeback.Sync()
+	return once(s, callID, call)
 }
 
 func pageSize(requested uint32) int {

@@ -16,6 +16,9 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
+// unsyncedWrites is what a guest's own kernel loses. Its daemon syncs what finished commands wrote.
+const unsyncedWrites = ", with any writes that running ones had not synced"
+
 // lossIfFailed is lossOnStart for a start that a caller has asked for. Only a failed session loses anything by it.
 func (r *Runner) lossIfFailed(ctx context.Context, session *store.Session, from *recordv1.Snapshot, diskOnly bool) (*coppicev1.Loss, error) {
 	if session.GetState() != state.Failed {
@@ -44,10 +47,13 @@ func (r *Runner) lossOnStart(ctx context.Context, session *store.Session, from *
 		return nil, nil
 	case !loss.GetFilesLost() && !diskOnly:
 		loss.Message = fmt.Sprintf("%s, and the session came back from %s. No file on its disk has changed since then, but its processes and /dev/shm have lost %s of their work", cause, snapshots.Describe(from), amount)
+		if from.GetInfo().GetGuestKernel() {
+			loss.Message += unsyncedWrites
+		}
 	case !loss.GetFilesLost():
 		loss.Rewound, loss.Message = nil, cause+", and the session came back with its disk as it was then. Its processes were lost"
 		if from.GetInfo().GetGuestKernel() && from.GetSnapshot().GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH {
-			loss.Message += ", with any writes that they had not synced"
+			loss.Message += unsyncedWrites
 		}
 		loss.Message += offerCheckpoint(session)
 	case from.GetInfo().GetDiskDamaged():
