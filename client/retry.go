@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/internal/reason"
 	"github.com/coppice/coppice/internal/retry"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -53,7 +54,7 @@ func (c *Client) withRetries(ctx context.Context, attempt func(ctx context.Conte
 		if status.Code(err) != codes.Unavailable {
 			return false
 		}
-		if isShutdown(err) {
+		if reason.ShuttingDown.Explains(err) {
 			announced.Store(true)
 		}
 		current.recordFailure(announced.Load())

@@ -5,16 +5,12 @@ import (
 	"fmt"
 	"time"
 
-	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/enum"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
-
-// reasonShuttingDown marks the UNAVAILABLE of a session that `coppice down` has suspended.
-const reasonShuttingDown = "SHUTTING_DOWN"
 
 // Wait says why a call is making no progress.
 type Wait struct {
@@ -81,13 +77,4 @@ func waitForSession(ctx context.Context, wait *coppicev1.SessionWait) error {
 	}
 	notifyWait(ctx, Wait{Session: wait})
 	return nil
-}
-
-func isShutdown(err error) bool {
-	for _, detail := range status.Convert(err).Details() {
-		if info, ok := detail.(*errdetails.ErrorInfo); ok && info.GetReason() == reasonShuttingDown {
-			return true
-		}
-	}
-	return false
 }

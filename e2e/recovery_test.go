@@ -81,7 +81,9 @@ func TestACrashKeepsWhatEachKindOfCallHasJustWritten(t *testing.T) {
 		check string
 	}{
 		{func() { s.cli("cp", sent, s.id+":") }, "grep -q sent sent"},
-		{func() { s.must(s.Files.RemoveFile(s.ctx, &v1.RemoveFileRequest{Session: s.id, Location: &v1.Location{Path: "sent"}})) }, "test ! -e sent"},
+		{func() {
+			s.must(s.Files.RemoveFile(s.ctx, &v1.RemoveFileRequest{Session: s.id, Location: &v1.Location{Path: "sent"}}))
+		}, "test ! -e sent"},
 		{func() {
 			s.start(bash("head -c 20M /dev/zero >busy; touch written; sleep 1000"))
 			s.sh("until [ -e written ]; do sleep 0.1; done; mkdir made")

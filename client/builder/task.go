@@ -38,9 +38,5 @@ func (s *Stage) runTask(ctx context.Context, task buildtask.Task) (string, error
 	if err != nil {
 		return "", err
 	}
-	output, err := s.output(ctx, buildtask.Program, "--"+buildtask.Flag, string(encoded))
-	if err != nil && strings.HasPrefix(err.Error(), "flag provided but not defined") {
-		return "", errors.New("the node is of an earlier release, which cannot mount or download for a build: upgrade it")
-	}
-	return output, err
+	return s.output(ctx, buildtask.Program, "--"+buildtask.Flag, string(encoded))
 }

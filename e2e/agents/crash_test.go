@@ -8,12 +8,14 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppice/coppice/e2e/stack"
 )
 
 // The script asks for a session's sandbox to be killed by printing its id.
 func TestE2BAndMCPAreToldOfCrashesAndFailedPauses(t *testing.T) {
 	r := newRig(t)
-	script := r.program(tool("python", "clients", "bin", "python"), "testdata/crashes.py")
+	script := r.program(tool("python", "clients", "bin", "python"), "testdata/crashes.py", stack.Isolation())
 	var failure strings.Builder
 	script.Stderr = &failure
 	answers, err := script.StdinPipe()

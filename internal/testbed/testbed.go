@@ -4,6 +4,7 @@ package testbed
 
 import (
 	"bytes"
+	"cmp"
 	"net"
 	"os"
 	"os/exec"
@@ -28,7 +29,7 @@ type T interface {
 func Bin(t testing.TB, name string) string {
 	t.Helper()
 	_, source, _, _ := runtime.Caller(0)
-	path := filepath.Join(filepath.Dir(source), "..", "..", "bin", name)
+	path := filepath.Join(cmp.Or(os.Getenv("COPPICE_TEST_BIN"), filepath.Join(filepath.Dir(source), "..", "..", "bin")), name)
 	require.FileExists(t, path, "run `make build` first")
 	return path
 }

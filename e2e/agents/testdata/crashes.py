@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import subprocess
+import sys
 import time
 
 from e2b import Sandbox, SandboxException
@@ -54,10 +55,11 @@ for first_call in first_calls:
 
 box.commands.run("echo kept >file; mkfifo p; exec 3<>p; rm p; sleep 999 >/dev/null 2>&1 &")
 end = box.get_info().end_at
-said = failure(box.pause)
-assert "cannot save" in said and 'mode="filesystem"' in said, said
-assert box.get_info().end_at == end
-assert json.loads(coppice("inspect", "--json", box.sandbox_id))["state"] == "running"
+if sys.argv[1] == "gvisor":  # Firecracker can save any state.
+    said = failure(box.pause)
+    assert "cannot save" in said and 'mode="filesystem"' in said, said
+    assert box.get_info().end_at == end
+    assert json.loads(coppice("inspect", "--json", box.sandbox_id))["state"] == "running"
 assert box.pause(mode="filesystem")
 assert box.connect().commands.run("! pgrep -x sleep && cat file").stdout == "kept\n"
 box.kill()

@@ -5,12 +5,12 @@ import (
 	"context"
 	"encoding/json"
 	"net/http"
-	"strings"
 
 	"github.com/docker/go-units"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/reason"
 	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/edge/internal/reply"
@@ -92,7 +92,7 @@ func (s *server) create(r *http.Request, body createRequest) (response, error) {
 		Size: &coppicev1.Size{Cpus: body.CPUCount, MemoryBytes: uint64(body.MemoryMB) * units.MiB},
 	}
 	sb, err := s.sandboxes.Create(r.Context(), request, settings)
-	if status.Code(err) == codes.NotFound && strings.Contains(err.Error(), "no template") {
+	if reason.NoTemplate.Explains(err) {
 		var found tagInfo
 		if found, err = s.findTemplate(r, request.GetTemplate()); err == nil {
 			request.Template = found.digest
@@ -112,7 +112,7 @@ func explainCapacity(err error) error {
 	switch message := status.Convert(err).Message(); {
 	case status.Code(err) != codes.ResourceExhausted:
 		return err
-	case strings.HasPrefix(message, "no node can run"):
+	case reason.TooLarge.Explains(err):
 		return status.Error(codes.InvalidArgument, message)
 	default:
 		return status.Error(codes.ResourceExhausted, "you have reached the maximum number of concurrent sandboxes, or of requests for them: "+message)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/compat"
+	"github.com/coppice/coppice/internal/reason"
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/sizes"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -49,8 +50,8 @@ type Requirements struct {
 func CanReboot(template *nodev1.Template) bool { return len(template.GetStartArgs()) > 0 }
 
 // NoCapacity is the error of a fleet without room. It includes a hint when to retry.
-func NoCapacity(reason string) error {
-	refusal := status.Newf(codes.ResourceExhausted, "%s (try again in %s)", reason, retryAfter)
+func NoCapacity(why string) error {
+	refusal := status.Newf(codes.ResourceExhausted, "%s (try again in %s)", why, retryAfter)
 	hinted, _ := refusal.WithDetails(&errdetails.RetryInfo{RetryDelay: durationpb.New(retryAfter)}) // This fails only for the code OK.
 	return hinted.Err()
 }
@@ -101,23 +102,23 @@ func (f *Fleet) CanRun(id string, need Requirements) bool {
 
 func (f *Fleet) candidates(need Requirements) ([]*node, error) {
 	var candidates []*node
-	var reason string
+	var why string
 	for id, n := range f.nodes {
 		problem := n.status.GetNode().GetProblem()
 		switch {
 		case !n.isAlive():
 		case !n.runs(need.Architecture):
-			// Any other reason is about a node that could do, and so comes first.
-			reason = max(reason, "all nodes that are reporting have another architecture than "+need.Architecture)
+			// Every other message is about a node of the right architecture, and sorts after this one.
+			why = max(why, "all nodes that are reporting have another architecture than "+need.Architecture)
 		case slices.Contains(need.Avoid, id):
-			reason = max(reason, "no other node takes sandboxes")
+			why = max(why, "no other node takes sandboxes")
 		case id == need.Home:
 			candidates = append(candidates, n)
 		case f.isDraining(n):
-			reason = max(reason, "no node takes sandboxes: node "+id+" is draining")
+			why = max(why, "no node takes sandboxes: node "+id+" is draining")
 		case f.Remote() && f.unreachableReason(n) != "":
 		case f.Remote() && problem != "":
-			reason = max(reason, "no node takes sandboxes: node "+id+": "+problem)
+			why = max(why, "no node takes sandboxes: node "+id+": "+problem)
 		default:
 			// On one machine, calls wait for the only node, which gives its own errors.
 			candidates = append(candidates, n)
@@ -126,8 +127,8 @@ func (f *Fleet) candidates(need Requirements) ([]*node, error) {
 	switch {
 	case len(candidates) > 0:
 		return candidates, nil
-	case reason != "":
-		return nil, NoCapacity(reason)
+	case why != "":
+		return nil, NoCapacity(why)
 	case f.Remote() && len(f.nodes) == 0:
 		return nil, NoCapacity("no node has joined the fleet")
 	default:
@@ -193,7 +194,7 @@ func (n *node) load() float64 {
 func (f *Fleet) checkFit(n *node, need Requirements) error {
 	details := n.status.GetNode()
 	if size, capacity := need.Size, details.GetCapacity(); sizes.Excess(size, capacity) != "" {
-		return status.Errorf(codes.ResourceExhausted,
+		return reason.TooLarge.Errorf(codes.ResourceExhausted,
 			"no node can run %d CPUs, %s of memory and %s of disk: ask for at most %d CPUs, %s and %s",
 			size.GetCpus(), bytes(size.GetMemoryBytes()), bytes(size.GetDiskBytes()),
 			capacity.GetCpus(), bytes(capacity.GetMemoryBytes()), bytes(capacity.GetDiskBytes()))

@@ -5,10 +5,9 @@ import (
 	"sync"
 	"time"
 
-	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/reason"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/state"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -48,9 +47,7 @@ func (s *shutdowns) checkWake(session *store.Session) error {
 	if state.Of(session).Pause != state.ByShutdown || s.suspends[session.GetOrganisation()] == 0 {
 		return nil
 	}
-	refusal, _ := status.Newf(codes.Unavailable, "Coppice is being taken down, and has suspended session %s: repeat the call once it is up", session.GetId()).
-		WithDetails(&errdetails.ErrorInfo{Reason: "SHUTTING_DOWN", Domain: "coppice"}) // This fails only for the code OK.
-	return refusal.Err()
+	return reason.ShuttingDown.Errorf(codes.Unavailable, "Coppice is being taken down, and has suspended session %s: repeat the call once it is up", session.GetId())
 }
 
 // WakeAfterRestart restores a session that was working when Coppice was taken down. It waits for a

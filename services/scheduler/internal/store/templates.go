@@ -13,6 +13,7 @@ import (
 
 	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/reason"
 	"github.com/coppice/coppice/internal/record"
 	"github.com/coppice/coppice/internal/templatename"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -114,7 +115,7 @@ func (s *Store) OwnTemplate(ctx context.Context, org, ref string) (*Template, er
 	}
 	found, err := s.Templates(ctx, org, id)
 	if err == nil && found[id] == nil {
-		err = status.Errorf(codes.NotFound, "there is no template %.200q: list the templates, or build it", strings.TrimSuffix(ref, ":"+templatename.DefaultTag))
+		err = reason.NoTemplate.Errorf(codes.NotFound, "there is no template %.200q: list the templates, or build it", strings.TrimSuffix(ref, ":"+templatename.DefaultTag))
 	}
 	s.templates.put(org, ref, found[id])
 	return found[id], err
