@@ -2,11 +2,10 @@ package main
 
 import (
 	"os"
+	"runtime"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/coppice/coppice/internal/arch"
 )
 
 // keepCPUIDNative installs a seccomp filter that tells this thread's descendants that the host
@@ -14,7 +13,7 @@ import (
 // trapped CPUID takes ten times as long, and the C library runs it about a hundred times whenever a
 // program starts.
 func keepCPUIDNative() error {
-	if arch.Native != arch.AMD64 {
+	if runtime.GOARCH != "amd64" {
 		return nil
 	}
 	const (
