@@ -14,12 +14,17 @@ import (
 const (
 	// runtimeBytes is about what an idle sandbox takes beside its guest's saved memory.
 	runtimeBytes = 24 * units.MiB
+	// machineBytes is about what a warm virtual machine takes. It loads only the memory that it touches.
+	machineBytes = 64 * units.MiB
 	// By default the pool takes a tenth of the host's memory, and it always leaves a tenth available.
 	defaultShare, reservedShare = 10, 10
 )
 
 // footprint estimates the memory that a warm sandbox takes.
-func footprint(spec sandbox.Spec) uint64 {
+func (p *Pool) footprint(spec sandbox.Spec) uint64 {
+	if p.host.Driver.GetGuestKernel() {
+		return machineBytes
+	}
 	bytes := uint64(runtimeBytes)
 	if spec.WithMemory {
 		_ = filepath.WalkDir(spec.From.Memory(), func(_ string, entry fs.DirEntry, err error) error {

@@ -110,7 +110,7 @@ func (p *Pool) Start(ctx context.Context, req *nodev1.StartSandboxRequest, bind 
 	if pooled {
 		// Builds and recoveries boot from disks that nobody else will, and a rollback is seldom repeated.
 		oneOff := req.GetSnapshot() == nil || !spec.WithMemory || req.GetRef().GetGeneration() > 1
-		bytes := footprint(spec)
+		bytes := p.footprint(spec)
 		p.update(func() { p.demand.recordMiss(from, time.Now(), bytes, oneOff) })
 	}
 	return sb, nil

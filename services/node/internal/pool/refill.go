@@ -189,5 +189,5 @@ func (p *Pool) prepare(ctx context.Context, from source) (_ *sandbox.Sandbox, by
 		fresh.Discard()
 		return nil, 0, err
 	}
-	return fresh, footprint(spec), nil
+	return fresh, p.footprint(spec), nil
 }
