@@ -10,6 +10,7 @@ import (
 
 	"github.com/coppice/coppice/internal/arch"
 	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/record"
 	"github.com/coppice/coppice/internal/templatename"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -18,40 +19,73 @@ import (
 // This file has the operator's templates and the schedulers' leases, which belong to no
 // organisation.
 
-// The field "base" has the built-in template of the first architecture that a node offered, and
-// "base:ARCHITECTURE" that of each other.
 var builtInKey = database.GlobalKey("templates")
 
-// BuiltInTemplate finds the template that nodes of an architecture provide. Without one, it takes
-// DefaultArchitecture, or else the first that was offered.
-func (s *Store) BuiltInTemplate(ctx context.Context, architecture string) (*nodev1.Template, error) {
-	_, found, err := s.findBuiltIn(ctx, cmp.Or(architecture, s.DefaultArchitecture))
-	return found, err
+// builtIns holds the templates that nodes provide, by their fields in Redis. "base" has that of the
+// first architecture that a node offered, and "base:ARCHITECTURE" that of each other.
+type builtIns map[string]*nodev1.Template
+
+func (s *Store) readBuiltIns(ctx context.Context) (builtIns, error) {
+	fields := []string{templatename.Base, templatename.BaseFor(arch.AMD64), templatename.BaseFor(arch.ARM64)}
+	values, err := s.db.Fields(ctx, builtInKey, fields...)
+	if err != nil {
+		return nil, err
+	}
+	all := builtIns{}
+	for i, value := range values {
+		if value == "" {
+			continue
+		}
+		r := &recordv1.Template{}
+		if err := record.Unmarshal([]byte(value), r); err != nil {
+			return nil, err
+		}
+		all[fields[i]] = r.GetTemplate()
+	}
+	return all, nil
 }
 
-// findBuiltIn also returns the template's field, or the one that it is to be stored in.
-func (s *Store) findBuiltIn(ctx context.Context, architecture string) (field string, _ *nodev1.Template, _ error) {
-	field, r := templatename.Base, &recordv1.Template{}
-	found, err := s.read(ctx, builtInKey, field, r)
-	if found && architecture != "" && architecture != arch.Of(r.GetTemplate().GetArchitecture()) {
-		field, r = templatename.BaseFor(architecture), &recordv1.Template{}
-		found, err = s.read(ctx, builtInKey, field, r)
+// field is where an architecture's template is stored, or is to be.
+func (b builtIns) field(architecture string) string {
+	if first := b[templatename.Base]; first != nil && architecture != "" && architecture != arch.Of(first.GetArchitecture()) {
+		return templatename.BaseFor(architecture)
 	}
-	if err == nil && !found {
-		err = status.Errorf(codes.NotFound, "no node has reported the template %q yet", field)
+	return templatename.Base
+}
+
+// pickBuiltIn returns an architecture's template. Without an architecture, it takes
+// DefaultArchitecture, or else the first that was offered.
+func (s *Store) pickBuiltIn(all builtIns, architecture string) (*nodev1.Template, error) {
+	field := all.field(cmp.Or(architecture, s.DefaultArchitecture))
+	if all[field] == nil {
+		return nil, status.Errorf(codes.NotFound, "no node has reported the template %q yet", field)
 	}
-	return field, r.GetTemplate(), err
+	return all[field], nil
+}
+
+// BuiltInTemplate finds the template that nodes of an architecture provide, or the default one.
+func (s *Store) BuiltInTemplate(ctx context.Context, architecture string) (*nodev1.Template, error) {
+	all, err := s.readBuiltIns(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return s.pickBuiltIn(all, architecture)
 }
 
 // OfferBuiltIn makes a template the built-in one of its architecture, unless that is newer.
 func (s *Store) OfferBuiltIn(ctx context.Context, offered *nodev1.Template) error {
-	field, current, err := s.findBuiltIn(ctx, arch.Of(offered.GetArchitecture()))
-	if status.Code(err) == codes.NotFound {
+	all, err := s.readBuiltIns(ctx)
+	if err != nil {
+		return err
+	}
+	field := all.field(arch.Of(offered.GetArchitecture()))
+	current := all[field]
+	if current == nil {
 		// If a node of another architecture takes the field first, the next report offers this one again.
 		return s.db.GetOrCreate(ctx, builtInKey, field, &recordv1.Template{Template: offered})
 	}
-	if err != nil || current.GetDigest() == offered.GetDigest() || current.GetCreateTime().AsTime().After(offered.GetCreateTime().AsTime()) {
-		return err
+	if current.GetDigest() == offered.GetDigest() || current.GetCreateTime().AsTime().After(offered.GetCreateTime().AsTime()) {
+		return nil
 	}
 	return s.db.Write(ctx, builtInKey, field, &recordv1.Template{Template: offered})
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -84,14 +85,15 @@ func (t *Template) Snapshot(of *recordv1.TemplateSnapshot) *recordv1.Snapshot {
 // Template finds the built-in template, or one of an organisation's, by its name or its digest.
 func (s *Store) Template(ctx context.Context, org, nameOrDigest string) (*Template, error) {
 	ref := templatename.Canonical(nameOrDigest)
+	if !strings.HasPrefix(ref, templatename.Base+":") && !strings.HasPrefix(ref, templatename.DigestPrefix) {
+		return s.OwnTemplate(ctx, org, ref)
+	}
+	all, readErr := s.readBuiltIns(ctx)
 	for _, architecture := range []string{"", arch.AMD64, arch.ARM64} {
 		name := templatename.BaseFor(architecture)
-		if ref != name && !strings.HasPrefix(ref, templatename.DigestPrefix) {
-			continue
-		}
-		base, err := s.BuiltInTemplate(ctx, architecture)
+		base, err := s.pickBuiltIn(all, architecture)
 		if digest := templatename.DigestPrefix + base.GetDigest(); ref == name || ref == digest {
-			if err != nil {
+			if err := cmp.Or(readErr, err); err != nil {
 				return nil, err
 			}
 			return NewTemplate(&recordv1.OrganisationTemplate{Digest: digest, Names: []string{name}, Config: base, CreateTime: base.GetCreateTime()}), nil
