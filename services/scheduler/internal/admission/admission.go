@@ -8,7 +8,6 @@ import (
 	"context"
 	"fmt"
 
-	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
@@ -19,6 +18,7 @@ import (
 	"github.com/coppice/coppice/internal/enum"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/policy"
+	"github.com/coppice/coppice/internal/reason"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
@@ -289,20 +289,15 @@ func (r *review) setDecision(decision *coppicev1.Decision, approvalID string) {
 func (r *review) deny(denial *coppicev1.Decision) error {
 	r.setDecision(denial, "")
 	message := fmt.Sprintf("denied by policy (rule: %s): %s", policy.RuleName(denial), denial.GetReason())
-	return errorWithInfo(codes.PermissionDenied, "POLICY_DENIED", message, map[string]string{"rule": denial.GetRule()})
+	return reason.PolicyDenied.WithDetails(codes.PermissionDenied, message, map[string]string{"rule": denial.GetRule()})
 }
 
 func notApprovedError(denial *coppicev1.Decision, approvalID string) error {
 	switch info := map[string]string{"approval": approvalID}; denial.GetRule() {
 	case approval.DeniedRule:
-		return errorWithInfo(codes.PermissionDenied, "APPROVAL_DENIED", denial.GetReason(), info)
+		return reason.ApprovalDenied.WithDetails(codes.PermissionDenied, denial.GetReason(), info)
 	case approval.ExpiredRule:
-		return errorWithInfo(codes.DeadlineExceeded, "APPROVAL_EXPIRED", denial.GetReason(), info)
+		return reason.ApprovalExpired.WithDetails(codes.DeadlineExceeded, denial.GetReason(), info)
 	}
 	return status.Error(codes.ResourceExhausted, denial.GetReason())
-}
-
-func errorWithInfo(code codes.Code, reason, message string, info map[string]string) error {
-	s, err := status.New(code, message).WithDetails(&errdetails.ErrorInfo{Reason: reason, Domain: "coppice", Metadata: info})
-	return cmp.Or(err, s.Err())
 }

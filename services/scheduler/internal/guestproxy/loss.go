@@ -1,16 +1,14 @@
 package guestproxy
 
 import (
-	"cmp"
 	"context"
 
-	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/internal/reason"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
@@ -60,7 +58,5 @@ func (g *guest) reportLoss(ctx context.Context, session *store.Session) error {
 }
 
 func filesLostError(loss *coppicev1.Loss) error {
-	s, err := status.New(codes.DataLoss, "work was lost: "+loss.GetMessage()+". Only this call fails for that: repeat it to go on").
-		WithDetails(&errdetails.ErrorInfo{Reason: "FILES_LOST", Domain: "coppice"}, loss)
-	return cmp.Or(err, s.Err())
+	return reason.FilesLost.WithDetails(codes.DataLoss, "work was lost: "+loss.GetMessage()+". Only this call fails for that: repeat it to go on", nil, loss)
 }
