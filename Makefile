@@ -201,7 +201,7 @@ test-cgroup2: run-deps build
 
 # docs/hosts.md says what this runs.
 test-arm64: run-deps
-	$(MAKE) --no-print-directory ARCH=arm64 build guest-kernel base-image
+	$(MAKE) --no-print-directory ARCH=arm64 build base-image
 	scripts/test-arm64 .tools/bases/arm64/$(notdir $(base))
 	@$(call restore-owner,.tools)
 

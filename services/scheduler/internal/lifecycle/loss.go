@@ -17,7 +17,7 @@ import (
 )
 
 // unsyncedWrites is what a guest's own kernel loses. Its daemon syncs what finished commands wrote.
-const unsyncedWrites = ", with any writes that running ones had not synced"
+const unsyncedWrites = ", with any writes that had not been synced"
 
 // lossIfFailed is lossOnStart for a start that a caller has asked for. Only a failed session loses anything by it.
 func (r *Runner) lossIfFailed(ctx context.Context, session *store.Session, from *recordv1.Snapshot, diskOnly bool) (*coppicev1.Loss, error) {

@@ -115,7 +115,7 @@ func (m *Manager) deleteIfDraft(org, id string) {
 // digestOf must give the same result in every release, or builds would stop finding identical templates.
 func digestOf(draft *store.Template, content []byte) string {
 	identity := &coppicev1.Template{Defaults: defaultsOf(draft.GetConfig()), Size: draft.GetSize(), Warm: draft.GetMemory() != nil}
-	if architecture := draft.GetConfig().GetArchitecture(); architecture != arch.Of("") {
+	if architecture := draft.GetConfig().GetArchitecture(); architecture != arch.AMD64 {
 		identity.Architecture = architecture
 	}
 	// Every field was decoded from a request or a record, so encoding cannot fail.
